@@ -1,0 +1,46 @@
+# Three stages for each experiment in params.yaml's list `repro`.
+stages:
+  prepare:
+    foreach: ${repro}
+    do:
+      cmd: meshrun stage prepare ${item}
+      params:
+        - datasets
+        - experiments.${item}.dataset
+      outs:
+        # Kept between runs of the stage, which leaves it alone if another data set was edited.
+        - data/experiments/${item}:
+            persist: true
+
+  train:
+    foreach: ${repro}
+    do:
+      cmd: meshrun stage train ${item}
+      deps:
+        - data/experiments/${item}
+      params:
+        - experiments.${item}
+      outs:
+        - outputs/${item}/run
+
+  evaluate:
+    foreach: ${repro}
+    do:
+      cmd: meshrun stage evaluate ${item}
+      deps:
+        - data/experiments/${item}
+        - outputs/${item}/run
+      metrics:
+        - outputs/${item}/metrics.json:
+            cache: false
+      plots:
+        - outputs/${item}/loss.json:
+            x: step
+            y: loss
+        - outputs/${item}/epochs.json:
+            x: epoch
+            y: validation_accuracy
+        - outputs/${item}/confusion.json:
+            template: confusion
+            x: predicted
+            y: actual

@@ -1,0 +1,221 @@
+"""The commands. Each imports what it needs when it runs, which keeps `--help` instant."""
+
+from contextlib import suppress
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from meshrun.cli.terminal import describe_result, show
+from meshrun.config.workspace import Workspace
+from meshrun.errors import InputError, Terminated
+from meshrun.progress import log
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+Experiment = Annotated[str, Argument(help="A name under `experiments` in params.yaml.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout.")]
+Set = Annotated[
+    list[str] | None,
+    Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Override a key of the experiment: dotted keys, YAML values. Repeatable.",
+    ),
+]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"meshrun {version('meshrun')}")
+        raise typer.Exit
+
+
+@app.callback()
+def meshrun(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """One experiment, any mesh, the same answer, and proof of it in MLflow."""
+
+
+@app.command()
+def init(folder: Annotated[Path, Argument(metavar="DIR")], as_json: Json = False) -> None:
+    """Make a workspace, with git and DVC set up."""
+    import shlex
+
+    from meshrun.pipeline import scaffold
+
+    root = scaffold.init(folder).root
+    commands = f"cd {shlex.quote(str(folder))} && meshrun run train-mnist"
+    text = f"Made a workspace in {root}. Next:\n  {commands}"
+    show({"workspace": str(root)}, text, as_json=as_json)
+
+
+@app.command()
+def demo(as_json: Json = False) -> None:
+    """Take the first-run tour: the Prefect flow on MNIST."""
+    from meshrun.cli.demo import tour
+
+    workspace, result = tour()
+    _show_result(workspace, result, as_json)
+    if not as_json:
+        print(f"\nNext, in {workspace.root}: `meshrun up` (or `make up`), and open that link.")
+
+
+@app.command()
+def hardware(as_json: Json = False) -> None:
+    """List the devices, their memory, and which engines can use them."""
+    from meshrun.pipeline.detection import detect_hardware
+
+    found = detect_hardware()
+    show(found.to_json(), str(found), as_json=as_json)
+
+
+@app.command()
+def prepare(
+    dataset: Annotated[str, Argument(help="A name under `datasets` in params.yaml.")],
+    force: Annotated[bool, Option("--force", help="Prepare it again even if it is there.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Download and preprocess a data set, and record it in DVC."""
+    from meshrun.pipeline import data, job
+
+    prepared = data.prepare(job.load_dataset(dataset), force=force)
+    text = f"{prepared.folder} (DVC hash {prepared.dvc_hash})"
+    show(prepared.to_json(), text, as_json=as_json)
+
+
+@app.command()
+def plan(
+    experiment: Experiment,
+    overrides: Set = None,
+    picture: Annotated[
+        Path | None, Option(metavar="FILE", help="Also draw it, as .png, .svg or .pdf.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Resolve and draw an experiment's sharding plan. It downloads nothing."""
+    from meshrun.pipeline import detection, job, planning
+    from meshrun.sharding.tiles import sketch
+
+    if picture and picture.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"--picture {picture}: end its name with .png, .svg or .pdf.")
+    resolved = planning.plan(job.load(experiment, overrides), detection.detect_hardware())
+    if picture:
+        from meshrun.reports.plan_picture import draw_plan
+
+        draw_plan(resolved, picture)
+    show(resolved.to_json(), f"{resolved}\n\n{sketch(resolved)}", as_json=as_json)
+
+
+@app.command()
+def train(
+    experiment: Experiment,
+    overrides: Set = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="The run folder; by default a new one in runs/.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Prepare if needed, train, evaluate and log, without Prefect."""
+    from meshrun.pipeline import whole
+
+    _show_result(Workspace.find(), whole.train(experiment, overrides, out=out), as_json)
+
+
+@app.command()
+def run(
+    flow: Annotated[str, Argument(help="A flow in prefect.yaml: train-mnist, or train.")],
+    parameters: Annotated[
+        list[str] | None,
+        Option("--param", "-p", metavar="KEY=VALUE", help="A flow parameter, in YAML. Repeatable."),
+    ] = None,
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Run a Prefect flow, with or without `meshrun up`."""
+    from meshrun.config.overrides import as_mapping
+    from meshrun.services.flows import run_flow
+
+    workspace, given = Workspace.find(), as_mapping(parameters)
+    if overrides:
+        given["overrides"] = as_mapping(given.get("overrides")) | as_mapping(overrides)
+    _show_result(workspace, run_flow(workspace, flow, given), as_json)
+
+
+@app.command()
+def up(
+    prefect_port: Annotated[int, Option(min=0, max=65535, help="0 takes a free port.")] = 4200,
+    mlflow_port: Annotated[int, Option(min=0, max=65535, help="0 takes a free port.")] = 5000,
+    as_json: Json = False,
+) -> None:
+    """Serve Prefect, the deployments and MLflow's UI on loopback, until Ctrl-C."""
+    from meshrun.services.up import up
+
+    with up(Workspace.find(), prefect_port, mlflow_port) as services:
+        document = {
+            "prefect_url": services.prefect_ui,
+            "mlflow_url": services.mlflow_ui,
+            "deployments": services.deployments,
+        }
+        text = (
+            f"Prefect      {services.prefect_ui}\n"
+            f"MLflow       {services.mlflow_ui}\n"
+            f"Deployments  {', '.join(services.deployments)}\n"
+            "Ready. Ctrl-C stops everything. In another terminal, in this workspace:\n"
+            f"  prefect deployment run {services.deployments[0]} --watch"
+        )
+        with suppress(KeyboardInterrupt, Terminated):
+            show(document, text, as_json=as_json)
+            services.watch()
+        log.info("Stopping.")
+
+
+@app.command()
+def sync(
+    folders: Annotated[
+        list[Path] | None, Argument(metavar="[RUN_DIR]...", help="By default, all of runs/.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Deliver the runs that MLflow missed, and close those whose process died."""
+    from meshrun.pipeline.sync import sync
+
+    delivered = sync(Workspace.find(), folders or [])
+    text = "\n".join(f"Delivered {each['run_dir']}" for each in delivered)
+    show({"delivered": delivered}, text or "MLflow has every run.", as_json=as_json)
+
+
+class Stage(StrEnum):
+    prepare = "prepare"
+    train = "train"
+    evaluate = "evaluate"
+
+
+@app.command()
+def stage(name: Annotated[Stage, Argument(metavar="STAGE")], experiment: Experiment) -> None:
+    """Run a stage of dvc.yaml: prepare, train or evaluate. DVC calls this."""
+    from meshrun.pipeline import job, stages
+
+    getattr(stages, name)(job.load(experiment))
+
+
+def _show_result(workspace: Workspace, result: Any, as_json: bool) -> None:
+    from meshrun.tracking.store import Store
+
+    # A user's own flow may return anything.
+    is_run = isinstance(result, dict) and {"weights_sha256", "mlflow_url"} <= result.keys()
+    text = describe_result(result, served=Store(workspace).is_server) if is_run else str(result)
+    show(result, text, as_json=as_json)

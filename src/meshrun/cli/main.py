@@ -1,0 +1,33 @@
+"""The entry point: signals, and errors as exit statuses."""
+
+import signal
+import sys
+from types import FrameType
+from typing import NoReturn
+
+from meshrun.cli.commands import app
+from meshrun.cli.terminal import Display
+from meshrun.errors import MeshrunError, Terminated
+
+
+def _terminate(number: int, frame: FrameType | None) -> None:
+    raise Terminated(number)
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _terminate)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, _terminate)
+    display = Display.install()
+    try:
+        try:
+            app(prog_name="meshrun")
+        finally:
+            display.close()
+    except Terminated as ending:
+        sys.exit(128 + ending.number)
+    except (MeshrunError, OSError) as error:  # the latter for a full disk, say
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(getattr(error, "exit_status", 1))
+    sys.exit(0)

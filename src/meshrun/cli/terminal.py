@@ -1,0 +1,98 @@
+"""Progress on stderr, results on stdout."""
+
+import json
+import logging
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from meshrun.progress import Progress, log
+
+if TYPE_CHECKING:
+    import rich.progress
+
+
+class Display(logging.Handler):
+    """One live bar on a terminal; plain lines anywhere else."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._bar: rich.progress.Progress | None = None
+
+    @classmethod
+    def install(cls) -> "Display":
+        display = cls()
+        log.handlers, log.propagate = [display], False
+        log.setLevel(logging.INFO)
+        return display
+
+    def emit(self, record: logging.LogRecord) -> None:
+        progress = getattr(record, "progress", None)
+        if progress and sys.stderr.isatty():
+            self._advance(progress)
+        elif line := self._line(record):
+            try:
+                print(line, file=sys.stderr, flush=True)  # a live bar moves it above itself
+            except OSError:  # the terminal or pipe is gone, and the run must still be closed
+                self.setLevel(logging.CRITICAL)
+
+    def _line(self, record: logging.LogRecord) -> str | None:
+        text = self.format(record)
+        if record.name.startswith("prefect"):
+            if record.levelno >= logging.ERROR and not record.exc_info:
+                return None  # Prefect repeats the error four times; it is printed once, at the end
+            return f"[{getattr(record, 'task_name', None) or 'prefect'}] {text}"
+        return f"Warning: {text}" if record.levelno >= logging.WARNING else text
+
+    def _advance(self, progress: Progress) -> None:
+        from rich import progress as bars
+        from rich.console import Console
+
+        if self._bar is None:
+            self._bar = bars.Progress(
+                bars.TextColumn("{task.description}", markup=False),
+                bars.BarColumn(bar_width=None),
+                bars.TextColumn("{task.fields[detail]}", markup=False),
+                bars.TimeRemainingColumn(),
+                console=Console(stderr=True, soft_wrap=True),
+                refresh_per_second=4,
+                transient=True,
+            )
+            self._bar.add_task("", detail="")
+            self._bar.start()
+        self._bar.update(
+            self._bar.task_ids[0],
+            description=progress.label,
+            completed=progress.done,
+            total=progress.total,
+            detail=progress.detail,
+        )
+        if progress.done >= progress.total:
+            self.close()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+
+def show(document: object, text: str, *, as_json: bool) -> None:
+    print(json.dumps(document, indent=2, default=str) if as_json else text, flush=True)
+
+
+def describe_result(result: Mapping[str, Any], *, served: bool) -> str:
+    """`served` says that the MLflow link works without `meshrun up`."""
+    devices = f"{result['devices']} device{'s' * (result['devices'] > 1)}"
+    rows = {
+        "Experiment": f"{result['experiment']}, on the data set {result['dataset']}",
+        "Accuracy": "{test_accuracy:.2%} on test, {validation_accuracy:.2%} on validation",
+        "Throughput": f"{{images_per_second:,.0f}} images/s with {{engine}} on {devices}",
+        "Time": "{train_seconds:.1f} s for {steps:,} steps, {compile_seconds:.1f} s compiling",
+    }
+    rows = {name: text.format_map(result) for name, text in rows.items()}
+    rows["Run folder"] = result["run_dir"]
+    if url := result["mlflow_url"]:
+        rows["MLflow"] = url if served else f"with `meshrun up` running, open {url}"
+    else:
+        rows["MLflow"] = "not delivered yet: run `meshrun sync`"
+    return "\n".join(f"{name:<11} {text}" for name, text in rows.items())

@@ -1,0 +1,209 @@
+"""The keys of an experiment. docs/params.md is their reference."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, SerializeAsAny, field_validator, model_validator
+
+from meshrun.config.section import (
+    Count,
+    Fraction,
+    Integer,
+    NonNegative,
+    Number,
+    Section,
+    choose,
+    validate,
+)
+from meshrun.errors import unknown
+
+MAX_DEVICES = 4096
+DEFAULT_BATCH_SIZE = 128
+Positive = Annotated[Number, Field(gt=0)]
+
+
+class Optimizer(Section):
+    """The fields beside `name` are arguments of the Keras optimizer."""
+
+    name: str
+    learning_rate: NonNegative = 0.001
+    weight_decay: NonNegative = 0.0
+
+    @property
+    def slots(self) -> int:
+        """How many arrays of each trainable variable's shape it keeps."""
+        raise NotImplementedError
+
+
+class Sgd(Optimizer):
+    learning_rate: NonNegative = 0.01
+    momentum: Fraction = 0.0
+    nesterov: bool = False
+
+    @property
+    def slots(self) -> int:
+        return int(self.momentum > 0)
+
+
+class RmsProp(Optimizer):
+    rho: Fraction = 0.9
+    momentum: Fraction = 0.0
+    epsilon: Positive = 1e-7
+
+    @property
+    def slots(self) -> int:
+        return 1 + int(self.momentum > 0)
+
+
+class Adam(Optimizer):
+    beta_1: Fraction = 0.9
+    beta_2: Fraction = 0.999
+    epsilon: Positive = 1e-7
+
+    @property
+    def slots(self) -> int:
+        return 2
+
+
+class AdamW(Adam):
+    weight_decay: NonNegative = 0.004
+
+
+class Schedule(Section):
+    name: str
+
+
+class Exponential(Schedule):
+    decay: Annotated[Number, Field(gt=0, le=1)] = 0.6
+    staircase: bool = False
+
+
+class OneCycle(Schedule):
+    warmup: Fraction = 0.2
+
+
+class Cosine(Schedule):
+    warmup: Fraction = 0.0
+
+
+# The keys whose `name` decides which other keys they have.
+KINDS: dict[str, Mapping[str, type[Section]]] = {
+    "optimizer": {"sgd": Sgd, "rmsprop": RmsProp, "adam": Adam, "adamw": AdamW},
+    "schedule": {
+        "constant": Schedule,
+        "exponential": Exponential,
+        "one_cycle": OneCycle,
+        "cosine": Cosine,
+    },
+}
+
+
+class Rule(Section):
+    match: str
+    spec: list[str | list[str] | None]
+
+    @field_validator("match")
+    @classmethod
+    def _is_a_pattern(cls, match: str) -> str:
+        try:
+            re.compile(match)
+        except re.error as error:
+            raise ValueError(f"should be a regular expression ({error})") from None
+        return match
+
+    @field_validator("spec", mode="before")
+    @classmethod
+    def _names_axes(cls, spec: object) -> object:
+        if not isinstance(spec, list) or not all(
+            entry is None
+            or isinstance(entry, str)
+            or (isinstance(entry, list) and all(isinstance(axis, str) for axis in entry))
+            for entry in spec
+        ):
+            raise ValueError("should be a list with null, an axis or a list of axes a dimension")
+        return spec
+
+
+class Experiment(Section):
+    dataset: str
+    model: dict[str, Any]
+    engine: str = "jax"
+    accelerator: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
+    devices: int | Literal["auto"] = "auto"
+    processes: Literal[1] = 1
+    mesh: dict[str, Integer] = {"data": -1}
+    batch_axes: list[str] = ["data"]
+    sharding: list[Rule] | Literal["fsdp"] = []
+    precision: Literal["float32"] = "float32"
+    rewrites: bool = True
+    seed: Annotated[Integer, Field(ge=0)] = 0
+    batch_size: Count | None = None
+    batch_size_per_device: Count | None = None
+    epochs: Count = 1
+    optimizer: SerializeAsAny[Optimizer]
+    schedule: SerializeAsAny[Schedule]
+    label_smoothing: Fraction = 0.0
+    log_every: Count = 20
+    stop_at_step: Count | None = None
+
+    @classmethod
+    def parse(cls, value: object, where: str) -> Self:
+        """Check nested sections one by one, so that each mistake is told in its own terms."""
+        if not isinstance(value, Mapping):
+            return validate(cls, value, where)
+        fields = {"optimizer": "adam", "schedule": "constant", **value}
+        for key, kinds in KINDS.items():
+            fields[key] = choose(kinds, fields[key], f"{where}.{key}", tag="name", noun=key)
+        if isinstance(rules := fields.get("sharding"), list):
+            fields["sharding"] = [
+                validate(Rule, rule, f"{where}.sharding.{index}")
+                for index, rule in enumerate(rules)
+            ]
+        return validate(cls, fields, where)
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _has_a_name(cls, model: object) -> object:
+        fields = {"name": model} if isinstance(model, str) else model
+        if not isinstance(fields, Mapping) or not isinstance(fields.get("name"), str):
+            raise ValueError("should be a map with a name, such as {name: sharded_cnn}")
+        return fields
+
+    @field_validator("devices", mode="before")
+    @classmethod
+    def _auto_or_a_count(cls, devices: object) -> object:
+        count = int(devices) if isinstance(devices, str) and devices.isdecimal() else devices
+        if count != "auto" and not (type(count) is int and 1 <= count <= MAX_DEVICES):
+            raise ValueError(f"should be auto or a whole number from 1 to {MAX_DEVICES}")
+        return count
+
+    @field_validator("sharding", mode="before")
+    @classmethod
+    def _rules_or_fsdp(cls, sharding: object) -> object:
+        if sharding not in (None, "fsdp") and not isinstance(sharding, list):
+            raise ValueError("should be a list of {match, spec} rules, or the word fsdp")
+        return sharding or []
+
+    @field_validator("mesh")
+    @classmethod
+    def _sizes(cls, mesh: dict[str, int]) -> dict[str, int]:
+        sizes = list(mesh.values())
+        if not sizes or sizes.count(-1) > 1 or any(size < 1 and size != -1 for size in sizes):
+            raise ValueError("should give each axis a size of 1 or more, and at most one -1")
+        if not all(re.fullmatch(r"[A-Za-z_][\w-]{0,63}", axis, re.ASCII) for axis in mesh):
+            raise ValueError("should name its axes with letters, digits, '_' and '-'")
+        return mesh
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.batch_size and self.batch_size_per_device:
+            raise ValueError("give batch_size or batch_size_per_device, not both")
+        for axis in self.batch_axes:
+            if axis not in self.mesh:
+                raise ValueError(f"batch_axes: {unknown('mesh axis', axis, self.mesh)[:-1]}")
+        if len(set(self.batch_axes)) < len(self.batch_axes):
+            raise ValueError("batch_axes repeats an axis; name each once")
+        if self.sharding == "fsdp" and "data" not in self.mesh:
+            raise ValueError("sharding: fsdp splits over the axis 'data'; add it to the mesh")
+        return self

@@ -1,0 +1,72 @@
+"""params.yaml as a whole.
+
+An entry is checked when it is used, so a slip in one experiment does not stop the others.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self
+
+from pydantic import field_validator
+
+from meshrun.config import overrides as overriding
+from meshrun.config import yaml_text
+from meshrun.config.experiment import Experiment
+from meshrun.config.section import Section, validate
+from meshrun.config.workspace import PARAMS, Workspace
+from meshrun.errors import InputError, unknown
+
+# Names become folders, DVC stage names and parts of DVC's dotted keys.
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,99}")
+
+
+@contextmanager
+def blame(origin: str = PARAMS, joint: str = ": ") -> Iterator[None]:
+    """Say where the mistakes found in this block are."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{origin}{joint}{error}") from None
+
+
+class Params(Section):
+    repro: list[str] = []
+    datasets: dict[str, Any] = {}
+    experiments: dict[str, Any] = {}
+
+    @field_validator("repro", "datasets", "experiments", mode="wrap")
+    @classmethod
+    def _may_be_blank(cls, value: object, check: Any, info: Any) -> object:
+        return check(cls.model_fields[info.field_name].default if value is None else value)
+
+    @classmethod
+    def read(cls, workspace: Workspace) -> Self:
+        document = yaml_text.read(workspace.params)
+        with blame():
+            if not isinstance(document, Mapping):
+                raise InputError("should be a map with the keys datasets and experiments.")
+            params = validate(cls, document, "")
+            for name in (*params.datasets, *params.experiments):
+                if not _NAME.fullmatch(name):
+                    raise InputError(
+                        f"rename {name!r}: a name has up to 100 letters, digits, '_' and '-'."
+                    )
+        return params
+
+    def experiment(self, name: str, overrides: Mapping[str, Any]) -> Experiment:
+        if name not in self.experiments:
+            raise InputError(unknown("experiment", name, self.experiments))
+        fields = self.experiments[name]
+        if isinstance(fields, Mapping):
+            fields = overriding.apply(fields, overrides)
+        return Experiment.parse(fields, f"experiments.{name}")
+
+    def built_from(self, dataset: str) -> list[str]:
+        """The experiments of `dvc repro` that train on `dataset`."""
+        return [
+            name
+            for name in self.repro
+            if isinstance(fields := self.experiments.get(name), Mapping)
+            and fields.get("dataset") == dataset
+        ]

@@ -1,0 +1,52 @@
+"""Where a workspace keeps things."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from meshrun.errors import InputError
+
+PARAMS = "params.yaml"
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    @classmethod
+    def find(cls) -> "Workspace":
+        """The nearest folder, from the current one up, that has a params.yaml."""
+        here = Path.cwd()
+        for folder in (here, *here.parents):
+            if (folder / PARAMS).is_file():
+                return cls(folder)
+        raise InputError(
+            f"there is no {PARAMS} in {here} or above it. "
+            "Change to a workspace, or make one with `meshrun init DIR`."
+        )
+
+    @property
+    def params(self) -> Path:
+        return self.root / PARAMS
+
+    @property
+    def home(self) -> Path:
+        """Where runs and stores live: the root, unless that is a throw-away copy.
+
+        `dvc exp run --temp` and `--queue` work in a copy under the real workspace's .dvc/tmp,
+        which DVC deletes afterwards.
+        """
+        real = os.environ.get("DVC_ROOT")
+        if real and self.root.is_relative_to(Path(real, ".dvc")):
+            return Path(real)
+        return self.root
+
+    @property
+    def runs(self) -> Path:
+        return self.home / "runs"
+
+    def state(self, name: str) -> Path:
+        """A path under .meshrun/, for caches, locks and the servers' files."""
+        folder = self.home / ".meshrun"
+        folder.mkdir(exist_ok=True)
+        return folder / name

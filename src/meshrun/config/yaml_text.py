@@ -1,0 +1,63 @@
+"""YAML as DVC reads it (version 1.2, so `1e-3` is a number), with errors that give the line."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import DuplicateKeyError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.reader import ReaderError
+
+from meshrun.errors import InputError
+
+MAX_BYTES = 10_000_000
+
+
+def parse(text: str, origin: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except DuplicateKeyError as error:
+        name = re.search(r'duplicate key "(.*?)"', error.problem or "")
+        raise InputError(
+            f"{origin}, line {error.problem_mark.line + 1}: "
+            f"the key {name[1] if name else ''!r} is repeated. Keep one of them."
+        ) from None
+    except MarkedYAMLError as error:
+        raise InputError(_broken(error, origin)) from None
+    except ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise InputError(
+            f"{origin}, line {line}: YAML does not allow the character "
+            f"U+{error.character:04X}. Remove it, and save the file as UTF-8."
+        ) from None
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{origin} is not valid YAML: {error}.") from None
+
+
+def _broken(error: MarkedYAMLError, origin: str) -> str:
+    mark = error.problem_mark or error.context_mark
+    message = f"{origin}, line {mark.line + 1}: broken YAML: {error.problem}"
+    if error.context and error.context_mark and error.context_mark.line != mark.line:
+        message += f" ({error.context} that starts on line {error.context_mark.line + 1})"
+    if "'\\t'" in (error.problem or ""):
+        return f"{message}. Indent with spaces, not tabs."
+    return f"{message}. Check the indentation, brackets and quotes there."
+
+
+def read(path: Path) -> Any:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path.name} is over the limit of {MAX_BYTES:,} bytes.")
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        # DVC reads the same files, and only as UTF-8.
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path.name}, line {line}: this is not UTF-8 text. Save the file as UTF-8."
+        ) from None
+    return parse(text, path.name)

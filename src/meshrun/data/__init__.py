@@ -1,0 +1,1 @@
+"""Data sources, downloads, and prepared data sets."""

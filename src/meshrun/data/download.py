@@ -1,0 +1,192 @@
+"""Downloads with mirrors, checksums, time-outs, progress and atomic writes."""
+
+import gzip
+import hashlib
+import os
+import queue
+import tempfile
+import threading
+import time
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from meshrun import progress
+from meshrun.errors import InputError, MeshrunError, TransientError
+from meshrun.files import atomic
+from meshrun.privacy import redact
+from meshrun.progress import log
+
+ANSWER_SECONDS = 5.0  # for any mirror to show that it is there
+STALL_SECONDS = 30.0  # without a byte, in the middle of a file
+
+
+class NoMirrorError(TransientError):
+    """No mirror delivered the file."""
+
+
+class OfflineError(InputError):
+    """The file is not here, and MESHRUN_OFFLINE forbids fetching it."""
+
+
+class DamagedError(InputError):
+    """A file's content is not the published one."""
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    """`size` and `sha256` are of the unpacked content.
+
+    So a copy that a browser unpacked, or a distribution packed again, is as good as the original.
+    """
+
+    name: str
+    size: int
+    sha256: str
+
+
+def fetch(dataset: str, file: RemoteFile, mirrors: Sequence[str], cache: Path) -> Path:
+    """The unpacked file in `cache`, checked, and downloaded first if it is not there."""
+    target = cache / dataset / file.name.removesuffix(".gz")
+    if target.exists():
+        with target.open("rb") as stream:
+            if hashlib.file_digest(stream, "sha256").hexdigest() != file.sha256:
+                raise DamagedError(
+                    f"{target} is truncated or altered: its checksum is wrong. "
+                    "Delete it, and it will be downloaded again."
+                )
+        return target
+
+    own = os.environ.get("MESHRUN_MIRROR", "").rstrip("/")
+    offline = os.environ.get("MESHRUN_OFFLINE", "").lower() not in ("", "0", "false", "no")
+    failures: list[MeshrunError] = []
+    for group in ([f"{own}/{dataset}"] if own else [], [] if offline else mirrors):
+        if failures and group:
+            log.warning("%s. Trying the public mirrors.", failures[-1])
+        if _fetch_from_any([f"{base}/{file.name}" for base in group], file, target, failures):
+            return target
+
+    tried = "".join(f"\n  {failure}" for failure in failures)
+    remedy = f"Set MESHRUN_MIRROR to a folder or URL that holds {dataset}/{file.name}."
+    if any(isinstance(failure, DamagedError) for failure in failures):
+        raise DamagedError(f"no good copy of {file.name}:{tried}\nReplace the damaged file.")
+    if offline and not _is_url(own):
+        raise OfflineError(f"{file.name} is not here, and MESHRUN_OFFLINE is set.{tried}\n{remedy}")
+    raise NoMirrorError(f"no mirror delivered {file.name}:{tried}\nCheck the network. {remedy}")
+
+
+def _is_url(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
+
+
+def _fetch_from_any(
+    locations: list[str], file: RemoteFile, target: Path, failures: list[MeshrunError]
+) -> bool:
+    while location := _first_to_answer(locations, failures):
+        locations.remove(location)
+        try:
+            with _open(location, file) as stream, atomic(target) as draft:
+                unpack(stream, file, draft, redact(location))
+        except (NoMirrorError, DamagedError) as error:
+            failures.append(error)
+        else:
+            return True
+    return False
+
+
+def _first_to_answer(locations: list[str], failures: list[MeshrunError]) -> str | None:
+    """Ask all at once, so that dead mirrors cost one time-out between them."""
+    if folder := next((location for location in locations if not _is_url(location)), None):
+        return folder
+    answers: queue.Queue[tuple[str, str | None]] = queue.Queue()
+    for url in locations:
+        # Daemon threads, because a name lookup can outlast any socket time-out.
+        threading.Thread(
+            target=lambda url=url: answers.put((url, _knock(url))), daemon=True
+        ).start()
+    reasons = dict.fromkeys(locations, f"no answer in {ANSWER_SECONDS:g} s")
+    deadline = time.monotonic() + ANSWER_SECONDS
+    for _ in locations:
+        try:
+            url, reason = answers.get(timeout=max(0, deadline - time.monotonic()))
+        except queue.Empty:
+            break
+        if reason is None:
+            return url
+        reasons[url] = reason
+    failures += [NoMirrorError(redact(f"{url}: {reason}")) for url, reason in reasons.items()]
+    return None
+
+
+def _knock(url: str) -> str | None:
+    """Why `url` cannot be fetched, if it cannot. Not every server knows HEAD."""
+    import httpx
+
+    try:
+        with httpx.stream("GET", url, timeout=ANSWER_SECONDS, follow_redirects=True) as response:
+            return None if response.is_success else f"HTTP {response.status_code}"
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        return str(error) or type(error).__name__
+
+
+def _open(location: str, file: RemoteFile) -> IO[bytes]:
+    if _is_url(location):
+        return _download(location, file)
+    if location.startswith("file://"):
+        location = url2pathname(urlsplit(location).path)
+    path = Path(location).expanduser()
+    if not path.exists() and path.with_suffix("").exists():
+        path = path.with_suffix("")
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise NoMirrorError(f"{redact(location)}: {error.strerror}") from None
+
+
+def _download(url: str, file: RemoteFile) -> IO[bytes]:
+    import httpx
+
+    body = tempfile.TemporaryFile()  # noqa: SIM115 - the caller closes it
+    try:
+        with httpx.stream("GET", url, timeout=STALL_SECONDS, follow_redirects=True) as response:
+            response.raise_for_status()
+            total = int(response.headers.get("content-length", file.size))
+            shown = time.monotonic()
+            for chunk in response.iter_bytes():
+                body.write(chunk)
+                if body.tell() > 2 * file.size + 1024:
+                    break  # far too long to be the file, as the checksum will say
+                if time.monotonic() - shown > 1:
+                    shown = time.monotonic()
+                    _report(file, response.num_bytes_downloaded, total)
+            _report(file, response.num_bytes_downloaded, response.num_bytes_downloaded)
+    except httpx.HTTPError as error:
+        body.close()
+        raise NoMirrorError(redact(f"{url}: {str(error) or type(error).__name__}")) from None
+    body.seek(0)
+    return body
+
+
+def _report(file: RemoteFile, done: int, total: int) -> None:
+    progress.report(file.name, done, total, f"{progress.size(done)} of {progress.size(total)}")
+
+
+def unpack(stream: IO[bytes], file: RemoteFile, target: Path, origin: str) -> None:
+    """Write the content of `stream`, gzipped or not, to `target`, and check it."""
+    packed = stream.read(2) == b"\x1f\x8b"
+    stream.seek(0)
+    source = gzip.GzipFile(fileobj=stream) if packed else stream
+    digest = hashlib.sha256()
+    with target.open("wb") as output:
+        try:
+            while output.tell() <= file.size and (chunk := source.read(2**20)):
+                digest.update(chunk)
+                output.write(chunk)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise DamagedError(f"{origin} is truncated or altered: {error}") from None
+    if digest.hexdigest() != file.sha256:
+        raise DamagedError(f"{origin} is truncated or altered: its checksum is wrong")

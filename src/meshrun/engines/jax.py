@@ -1,0 +1,78 @@
+"""JAX: one jitted step over the whole mesh. XLA inserts the collectives that the shardings need,
+so BatchNorm and the gradients see the global batch."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.typing import NDArray
+
+from meshrun.engines.interface import Array, Batch, Clock, Forward, Program, State, Step
+from meshrun.errors import InputError
+from meshrun.sharding.plan import Layout, Spec, axes_of
+
+_PLATFORMS = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}
+
+
+def start(layout: Layout, cache: Path) -> "JaxEngine":
+    jax.config.update("jax_platforms", _PLATFORMS[layout.accelerator])
+    if layout.accelerator == "cpu":
+        jax.config.update("jax_num_cpu_devices", layout.devices)
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    try:
+        found = len(jax.devices())
+    except (RuntimeError, AssertionError) as error:  # the latter when no plugin registered
+        raise InputError(
+            f"accelerator: JAX cannot start the {layout.accelerator.upper()} ({error}). "
+            "Check its driver, or set accelerator=cpu."
+        ) from None
+    if found < layout.devices:
+        raise InputError(
+            f"devices: the plan needs {layout.devices}, and JAX finds {found}. Set devices={found}."
+        )
+    return JaxEngine(layout)
+
+
+class JaxEngine:
+    def __init__(self, layout: Layout) -> None:
+        devices = np.array(jax.devices()[: layout.devices]).reshape(*layout.mesh.values())
+        self._mesh = Mesh(devices, tuple(layout.mesh))
+        self._by_example = self._sharding(layout.batch_spec)
+
+    def _sharding(self, spec: Spec) -> NamedSharding:
+        entries = (tuple(axes_of(entry)) or None for entry in spec)
+        return NamedSharding(self._mesh, PartitionSpec(*entries))
+
+    def place(self, value: NDArray[Any], spec: Spec) -> Array:
+        # A CPU device would share the host array's memory, and donation would then write to it.
+        return jax.device_put(value, self._sharding(spec), may_alias=False)
+
+    def feed(self, value: NDArray[Any], spec: Spec) -> Array:
+        return jax.device_put(value, self._sharding(spec))
+
+    def shard_shape(self, array: Array) -> list[int]:
+        return list(array.addressable_shards[0].data.shape)
+
+    def compile_step(self, program: Program, state: State, batch: Batch, clock: Clock) -> Step:
+        def step(state: State, batch: Batch, clock: Clock) -> tuple[State, Array]:
+            (loss, (accuracy, non_trainable)), gradients = jax.value_and_grad(
+                program.loss, has_aux=True
+            )(state.trainable, state.non_trainable, batch)
+            state = program.update(state._replace(non_trainable=non_trainable), gradients, clock)
+            return state, jnp.stack([loss, accuracy])
+
+        shardings = (jax.tree.map(lambda array: array.sharding, state), self._sharding([]))
+        jitted = jax.jit(step, donate_argnums=0, out_shardings=shardings)
+        return jitted.lower(state, batch, clock).compile()
+
+    def compile_forward(self, forward: Forward, state: State, images: Array) -> Forward:
+        jitted = jax.jit(forward, out_shardings=self._by_example)
+        return jitted.lower(state.trainable, state.non_trainable, images).compile()
+
+    def fetch(self, array: Array) -> NDArray[Any]:
+        return np.asarray(array)

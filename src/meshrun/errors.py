@@ -1,0 +1,38 @@
+"""The failures that meshrun explains to the user, each with its exit status."""
+
+import difflib
+import signal
+from collections.abc import Iterable
+
+
+class MeshrunError(Exception):
+    """The work failed. The message is complete: no traceback is needed to act on it."""
+
+    exit_status = 1
+
+
+class InputError(MeshrunError):
+    """Bad input or configuration. The message names the file, key or value, and the remedy."""
+
+    exit_status = 2
+
+
+class TransientError(MeshrunError):
+    """A failure that another attempt may not meet, such as a dropped connection."""
+
+
+class Terminated(BaseException):
+    """A signal asked the process to end; it unwinds as Ctrl-C does."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.number = number
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """Say that `name` is no known `kind`, with the nearest one and all the choices."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    listing = f" Choose from: {', '.join(choices)}." if choices else " There are none."
+    return f"unknown {kind} {name!r}.{hint}{listing}"

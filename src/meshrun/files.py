@@ -1,0 +1,68 @@
+"""Files that are either whole or absent, and JSON documents that carry a format version."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from meshrun.errors import InputError
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a name to build a file or folder under; it replaces `path` if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    token = uuid.uuid4().hex[:8]
+    # The name ends as the real one does, because some writers choose their format by it.
+    draft = path.with_name(f".draft-{token}-{path.name}")
+    replaced = path.with_name(f".replaced-{token}-{path.name}")
+    try:
+        yield draft
+        if draft.is_dir() and path.exists():
+            path.rename(replaced)
+        draft.replace(path)
+    finally:
+        remove(draft)
+        remove(replaced)
+
+
+def link_or_copy(source: str | Path, target: str | Path) -> None:
+    """Share a file's storage where the file system can. Only for files never edited in place."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def write_json(path: Path, document: object) -> None:
+    with atomic(path) as draft:
+        draft.write_text(json.dumps(document, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path, version: int) -> dict[str, Any]:
+    """Read a document that meshrun stored, in format `version` or an earlier one."""
+    try:
+        document = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise InputError(f"{path} is missing.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}.") from None
+    if not isinstance(document, Mapping) or not isinstance(document.get("version"), int):
+        raise InputError(f"{path} is damaged: it has no format version.")
+    if document["version"] > version:
+        raise InputError(
+            f"{path} has format {document['version']}, and this meshrun reads up to {version}. "
+            "Upgrade meshrun."
+        )
+    return dict(document)

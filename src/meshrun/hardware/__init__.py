@@ -1,0 +1,1 @@
+"""What this machine has, found from local signs alone: no framework and no network."""

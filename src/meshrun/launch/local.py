@@ -1,0 +1,69 @@
+"""Run a job in a worker process on this machine."""
+
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from meshrun.engines import ENGINES
+from meshrun.errors import InputError, MeshrunError, TransientError
+from meshrun.files import write_json
+from meshrun.launch.process import leashed, tail
+
+
+def run_worker(
+    job: str,
+    arguments: Mapping[str, Any],
+    *,
+    engine: str,
+    accelerator: str,
+    log: Path | None = None,
+    watch: Callable[[], None] = lambda: None,
+) -> Any:
+    """Return the job's result, or raise its error. `watch` is called several times a second."""
+    with tempfile.TemporaryDirectory(prefix="meshrun-") as scratch:
+        request, reply = Path(scratch, "request.json"), Path(scratch, "reply.json")
+        write_json(request, {"job": job, "arguments": arguments})
+        # -P keeps the workspace's files from shadowing the worker's imports.
+        command = [sys.executable, "-P", "-m", "meshrun.training.worker", str(request), str(reply)]
+        output = log or Path(scratch, "worker.log")
+        with leashed(command, output, env=_environment(engine, accelerator)) as worker:
+            while worker.poll() is None:
+                with suppress(subprocess.TimeoutExpired):
+                    worker.wait(0.2)
+                watch()
+        if not reply.exists():
+            raise TransientError(f"{_cause(worker.returncode)}\n{tail(output)}".strip())
+        answer = json.loads(reply.read_bytes())
+    if "error" not in answer:
+        return answer["result"]
+    if answer.get("unexpected") and log:
+        raise MeshrunError(f"the worker failed: {answer['error']}\nIts full output is in {log}.")
+    bad_input = answer.get("exit_status") == InputError.exit_status
+    raise (InputError if bad_input else MeshrunError)(answer["error"])
+
+
+def _environment(engine: str, accelerator: str) -> dict[str, str]:
+    env = {"KERAS_BACKEND": ENGINES[engine].keras_backend}
+    if accelerator != "tpu":
+        # TPU clients otherwise ask the cloud's metadata server whether there is one.
+        env |= {"NO_GCE_CHECK": "true", "TPU_SKIP_MDS_QUERY": "1"}
+    if accelerator == "cpu":
+        env |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+    return env
+
+
+def _cause(status: int) -> str:
+    if status - 128 == signal.SIGKILL:
+        return (
+            "the worker was ended by SIGKILL. That is how the system reclaims memory: "
+            "if nobody sent it, lower batch_size."
+        )
+    if status - 128 in signal.valid_signals():
+        return f"the worker was ended by a signal: {signal.strsignal(status - 128)}."
+    return f"the worker ended with status {status} before it had finished."

@@ -1,0 +1,46 @@
+"""Child processes that end when their owner does."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from meshrun.launch import leash
+
+
+@contextmanager
+def leashed(
+    command: Sequence[str | Path],
+    log: Path,
+    *,
+    env: Mapping[str, str] = {},
+    cwd: Path | None = None,
+    grace_seconds: float = 10,
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Run `command` for the length of the block, with its output appended to `log`.
+
+    It gets a session of its own, so Ctrl-C reaches the owner alone, which stops things in order.
+    A command that a signal ended has the status 128 + the signal's number.
+    """
+    with log.open("ab") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-IS", leash.__file__, str(grace_seconds), *command],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env={**os.environ, **env},
+            cwd=cwd,
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        process.communicate()  # closes its standard input, and waits
+
+
+def tail(log: Path, lines: int = 15) -> str:
+    with log.open("rb") as stream:
+        stream.seek(max(0, log.stat().st_size - 8000))
+        return "\n".join(stream.read().decode(errors="replace").splitlines()[-lines:])

@@ -1,0 +1,52 @@
+"""Build a model from its shapes alone, and save a trained one."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import keras
+from keras.src.backend.common import global_state
+from numpy.typing import NDArray
+
+from meshrun.errors import InputError
+from meshrun.files import atomic
+from meshrun.models import MODELS
+
+
+@contextmanager
+def unallocated() -> Iterator[None]:
+    """Variables made here get a shape and an initializer, and never any memory."""
+    try:
+        with keras.StatelessScope(initialize_variables=False):
+            yield
+    finally:
+        # Keras would allocate them when the next stateless call ends.
+        global_state.set_global_attribute("uninitialized_variables", [])
+
+
+def build(model: Mapping[str, Any], image_shape: Sequence[int], num_classes: int) -> keras.Model:
+    """The experiment's model, unallocated."""
+    arguments = dict(model)
+    name = arguments.pop("name")
+    # Automatic layer names count up within a process, and paths must not depend on its past.
+    keras.utils.clear_session(free_memory=False)
+    try:
+        with unallocated():
+            return MODELS[name](tuple(image_shape), num_classes, **arguments)
+    except ValueError as error:
+        reason = " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).split())
+        raise InputError(
+            f"model: {name} cannot be built for images of shape {tuple(image_shape)} with "
+            f"the arguments {arguments}: {reason}"
+        ) from None
+
+
+def save(model: keras.Model, weights: Mapping[str, NDArray[Any]], path: Path) -> None:
+    """Write `model`, with `weights` and a softmax, as a file that plain Keras loads."""
+    for variable in model.weights:
+        variable.assign(weights[variable.path])
+    probabilities = keras.layers.Softmax(name="probabilities")(model.outputs[0])
+    with atomic(path) as draft:
+        keras.Model(model.inputs[0], probabilities, name=model.name).save(draft)

@@ -1,0 +1,56 @@
+"""Initial values that depend on the seed and the variable's path, and on no engine."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+from keras import initializers
+from keras.src.initializers.random_initializers import compute_fans
+from numpy.typing import NDArray
+from scipy.special import ndtr, ndtri
+
+from meshrun import randomness
+from meshrun.errors import InputError
+
+_TRUNCATED_STDDEV = 0.87962566103423978  # of a standard normal cut at two deviations
+
+
+def initial_value(variable: keras.Variable, seed: int) -> NDArray[Any]:
+    """Draw from the distribution of an unallocated variable's own initializer."""
+    initializer, shape = variable._initializer, tuple(variable.shape)
+    if isinstance(initializer, initializers.Zeros | initializers.Ones):
+        return np.full(shape, isinstance(initializer, initializers.Ones), variable.dtype)
+    if isinstance(initializer, initializers.Constant):
+        return np.full(shape, initializer.value, variable.dtype)
+    key = randomness.key(seed, "initial", variable.path)
+    uniform = randomness.uniform(key, np.arange(math.prod(shape))).reshape(shape)
+    return np.asarray(_transform(uniform, initializer, variable.path), variable.dtype)
+
+
+def _transform(uniform: NDArray[np.float64], initializer: Any, path: str) -> Any:
+    if isinstance(initializer, initializers.VarianceScaling):
+        fan_in, fan_out = compute_fans(
+            uniform.shape, initializer.input_axes, initializer.output_axes
+        )
+        fans = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}
+        stddev = math.sqrt(initializer.scale / max(1, fans[initializer.mode]))
+        if initializer.distribution == "uniform":
+            return (2 * uniform - 1) * math.sqrt(3) * stddev
+        if initializer.distribution == "truncated_normal":
+            return _truncated_normal(uniform) * stddev / _TRUNCATED_STDDEV
+        return ndtri(uniform) * stddev
+    if isinstance(initializer, initializers.RandomUniform):
+        return initializer.minval + uniform * (initializer.maxval - initializer.minval)
+    if isinstance(initializer, initializers.RandomNormal):
+        return initializer.mean + ndtri(uniform) * initializer.stddev
+    if isinstance(initializer, initializers.TruncatedNormal):
+        return initializer.mean + _truncated_normal(uniform) * initializer.stddev
+    raise InputError(
+        f"model: the initializer of {path}, {type(initializer).__name__}, cannot be made the "
+        "same on every engine. Use a constant, uniform, normal, Glorot, He or LeCun one."
+    )
+
+
+def _truncated_normal(uniform: NDArray[np.float64]) -> Any:
+    return ndtri(ndtr(-2) + uniform * (ndtr(2) - ndtr(-2)))

@@ -1,0 +1,92 @@
+"""Convolutional networks for small images.
+
+Keras is imported inside the builders, so that their arguments can be checked without it. Every
+layer with variables is named, because sharding rules and initial values go by those names.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import keras
+
+# Keras's 0.99 needs several hundred steps before the moving statistics fit the weights.
+_MOMENTUM = 0.9
+
+
+def sharded_cnn(
+    input_shape: tuple[int, ...], num_classes: int, dropout: float = 0.4
+) -> "keras.Model":
+    """Three convolutions; the last, `large_k`, has the kernel that `mnist-sharded` splits."""
+    from keras import layers
+
+    stack = []
+    for name, filters, size, stride in [
+        ("conv_1", 12, 3, 1),
+        ("conv_2", 24, 6, 2),
+        ("large_k", 32, 6, 2),
+    ]:
+        stack += [
+            layers.Conv2D(filters, size, stride, "same", use_bias=False, name=name),
+            layers.BatchNormalization(scale=False, momentum=_MOMENTUM, name=f"{name}_norm"),
+            layers.ReLU(),
+        ]
+    stack += [
+        layers.Flatten(),
+        layers.Dense(200, "relu", name="hidden"),
+        layers.Dropout(dropout, name="dropout"),
+    ]
+    return _classifier("sharded_cnn", input_shape, stack, num_classes)
+
+
+def pooled_cnn(input_shape: tuple[int, ...], num_classes: int) -> "keras.Model":
+    """Three blocks of convolution, pooling and dropout."""
+    from keras import layers
+
+    stack = []
+    for block in (1, 2, 3):
+        stack += [
+            layers.Conv2D(32, 3, activation="relu", name=f"conv_{block}"),
+            layers.MaxPooling2D(2),
+            layers.Dropout(0.25, name=f"dropout_{block}"),
+        ]
+    stack += [
+        layers.Flatten(),
+        layers.Dense(251, "relu", name="hidden"),
+        layers.Dropout(0.5, name="dropout"),
+    ]
+    return _classifier("pooled_cnn", input_shape, stack, num_classes)
+
+
+def compact_cnn(
+    input_shape: tuple[int, ...], num_classes: int, width: int = 16, hidden: int = 128
+) -> "keras.Model":
+    """Made to learn in one epoch. It pools before it normalises, which is a quarter of the work."""
+    from keras import layers
+
+    stack = []
+    for name, filters, size in [("conv_1", width, 5), ("conv_2", 2 * width, 3)]:
+        stack += [
+            layers.Conv2D(filters, size, padding="same", use_bias=False, name=name),
+            layers.MaxPooling2D(2),
+            layers.BatchNormalization(momentum=_MOMENTUM, name=f"{name}_norm"),
+            layers.ReLU(),
+        ]
+    stack += [
+        layers.Flatten(),
+        layers.Dense(hidden, use_bias=False, name="hidden"),
+        layers.BatchNormalization(momentum=_MOMENTUM, name="hidden_norm"),
+        layers.ReLU(),
+    ]
+    return _classifier("compact_cnn", input_shape, stack, num_classes)
+
+
+def _classifier(
+    name: str, input_shape: tuple[int, ...], stack: list[Any], num_classes: int
+) -> "keras.Model":
+    import keras
+
+    pixels = keras.Input(input_shape, name="pixels")
+    x = keras.layers.Rescaling(1 / 255)(pixels)
+    for layer in stack:
+        x = layer(x)
+    return keras.Model(pixels, keras.layers.Dense(num_classes, name="logits")(x), name=name)

@@ -1,0 +1,75 @@
+"""Read an experiment, and find every mistake in it that needs neither data nor hardware."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from meshrun.config.experiment import Experiment
+from meshrun.config.overrides import Overrides, as_mapping
+from meshrun.config.params import Params, blame
+from meshrun.config.section import choose
+from meshrun.config.workspace import PARAMS, Workspace
+from meshrun.data.sources import SOURCES, Source
+from meshrun.engines import ENGINES
+from meshrun.errors import InputError, unknown
+from meshrun.models import with_defaults
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """An entry under `datasets`."""
+
+    workspace: Workspace
+    name: str
+    source: Source
+    stage: str | None  # an experiment whose stage in dvc.yaml prepares it, if there is one
+
+
+@dataclass(frozen=True)
+class Job:
+    """An entry under `experiments`, with its overrides applied."""
+
+    name: str
+    config: Experiment
+    overrides: dict[str, Any]
+    dataset: Dataset
+
+    @property
+    def workspace(self) -> Workspace:
+        return self.dataset.workspace
+
+    def blame(self) -> AbstractContextManager[None]:
+        """For a block whose errors start with a key of this experiment."""
+        return blame(f"{_origin(self.overrides)}: experiments.{self.name}", ".")
+
+
+def load_dataset(name: str, workspace: Workspace | None = None) -> Dataset:
+    workspace = workspace or Workspace.find()
+    params = Params.read(workspace)
+    with blame():
+        return _dataset(workspace, params, name, asked_by="")
+
+
+def load(name: str, overrides: Overrides = None, workspace: Workspace | None = None) -> Job:
+    """`overrides` maps dotted keys of the experiment to values, or lists `KEY=VALUE` texts."""
+    workspace = workspace or Workspace.find()
+    params, changes = Params.read(workspace), as_mapping(overrides)
+    with blame(_origin(changes)):
+        config = params.experiment(name, changes)
+        dataset = _dataset(workspace, params, config.dataset, f"experiments.{name}.dataset: ")
+        with blame(f"experiments.{name}", "."):
+            if config.engine not in ENGINES:
+                raise InputError(f"engine: {unknown('engine', config.engine, ENGINES)}")
+            config = config.model_copy(update={"model": with_defaults(config.model)})
+    return Job(name, config, changes, dataset)
+
+
+def _origin(overrides: dict[str, Any]) -> str:
+    return f"{PARAMS} with overrides" if overrides else PARAMS
+
+
+def _dataset(workspace: Workspace, params: Params, name: str, asked_by: str) -> Dataset:
+    if name not in params.datasets:
+        raise InputError(asked_by + unknown("data set", name, params.datasets))
+    source = choose(SOURCES, params.datasets[name], f"datasets.{name}", tag="source", noun="source")
+    return Dataset(workspace, name, source, next(iter(params.built_from(name)), None))

@@ -1,0 +1,40 @@
+"""result.json: the figures of a run that was trained and evaluated."""
+
+from typing import Any
+
+from meshrun.files import write_json
+from meshrun.tracking.delivery import Delivery
+from meshrun.training.run_folder import FORMAT, RunFolder
+
+_FIGURES = {
+    "compiled": ["devices", "processes", "compile_seconds"],
+    "trained": [
+        "steps",
+        "validation_accuracy",
+        "images_per_second",
+        "train_seconds",
+        "weights_sha256",
+    ],
+    "evaluated": ["test_accuracy"],
+}
+
+
+def write_result(folder: RunFolder, delivery: Delivery) -> dict[str, Any]:
+    """Write and return the result; it is empty, and no file, until the run has been evaluated."""
+    events = {e["event"]: e for e, _ in folder.events.since(0) if e["event"] in _FIGURES}
+    if "evaluated" not in events:
+        return {}
+    record = folder.read_record()
+    result = {
+        "version": FORMAT,
+        "experiment": record["experiment_name"],
+        "dataset": record["experiment"]["dataset"],
+        "engine": record["experiment"]["engine"],
+        **{name: events[kind][name] for kind, names in _FIGURES.items() for name in names},
+        "classes": record["data"]["classes"],
+        "run_dir": str(folder.path),
+        "mlflow_run_id": delivery.run_id,
+        "mlflow_url": delivery.url,
+    }
+    write_json(folder.result, result)
+    return result

@@ -1,0 +1,71 @@
+"""The stages of dvc.yaml. None of them calls DVC, which is running them."""
+
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from meshrun.data.prepared import PreparedData
+from meshrun.files import atomic, write_json
+from meshrun.pipeline.data import prepare_untracked
+from meshrun.pipeline.job import Job
+from meshrun.pipeline.run import reopen_run, start_run
+from meshrun.pipeline.whole import plan_here
+from meshrun.training.run_folder import RunFolder
+
+_METRICS = (
+    "validation_accuracy",
+    "test_accuracy",
+    "images_per_second",
+    "compile_seconds",
+    "train_seconds",
+)
+_MOST_POINTS = 2000  # on the loss curve; DVC puts every point into its page
+
+
+def prepare(job: Job) -> PreparedData:
+    return prepare_untracked(replace(job.dataset, stage=job.name))
+
+
+def train(job: Job) -> None:
+    """DVC deletes a stage's outputs before it reruns it, so it gets a copy of the run folder."""
+    name = os.environ.get("DVC_EXP_NAME")
+    tags = {"dvc_experiment": name} if name else {}
+    hardware, plan = plan_here(job)
+    with start_run(job, prepare(job), hardware, plan, tags=tags) as run:
+        run.train()
+    _copy(run.folder, _outputs(job) / "run")
+
+
+def evaluate(job: Job) -> None:
+    outputs = _outputs(job)
+    trained = RunFolder(outputs / "run")
+    folder = RunFolder(job.workspace.runs / trained.read_record()["name"])
+    if not folder.record.exists():  # as after `dvc pull` in a fresh clone
+        _copy(trained, folder.path)
+    with reopen_run(job.workspace, folder, prepare(job)) as run:
+        run.evaluate()
+
+    write_json(outputs / "metrics.json", {name: run.result[name] for name in _METRICS})
+    stride = 1 + run.result["steps"] // _MOST_POINTS
+    steps = (event for event in folder.events.of_kind("step") if event["step"] % stride == 0)
+    write_json(outputs / "loss.json", [{"step": e["step"], "loss": e["loss"]} for e in steps])
+    write_json(outputs / "epochs.json", list(folder.events.of_kind("epoch")))
+    classes = run.result["classes"]
+    with np.load(folder.predictions) as file:
+        pairs = zip(file["label"], file["predicted"], strict=True)
+        rows = [{"actual": classes[actual], "predicted": classes[guess]} for actual, guess in pairs]
+    write_json(outputs / "confusion.json", rows)
+
+
+def _outputs(job: Job) -> Path:
+    return job.workspace.root / "outputs" / job.name
+
+
+def _copy(folder: RunFolder, target: Path) -> None:
+    """Without the receipt, which is true only of this workspace's MLflow store."""
+    local = shutil.ignore_patterns(".*", folder.receipt.name)
+    with atomic(target) as draft:
+        shutil.copytree(folder.path, draft, ignore=local, copy_function=shutil.copyfile)

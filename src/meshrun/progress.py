@@ -1,0 +1,30 @@
+"""Progress travels as log records, so each door shows it in its own way.
+
+A terminal draws a record that carries a `Progress` as a live bar. A file and Prefect's log get
+its message as one plain line.
+"""
+
+import logging
+from typing import NamedTuple
+
+log = logging.getLogger("meshrun")
+
+
+class Progress(NamedTuple):
+    label: str
+    done: int
+    total: int
+    detail: str
+
+
+def report(label: str, done: int, total: int, detail: str) -> None:
+    log.info("%s: %s", label, detail, extra={"progress": Progress(label, done, total, detail)})
+
+
+def size(count: float) -> str:
+    """A number of bytes, as people write it."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"

@@ -1,0 +1,95 @@
+"""What a model gets wrong on the test split: the confusion matrix, and its worst mistakes."""
+
+import math
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from matplotlib.colors import PowerNorm
+from numpy.typing import NDArray
+
+from meshrun.data.prepared import PreparedData
+from meshrun.files import write_json
+from meshrun.reports.canvas import canvas
+from meshrun.training.run_folder import FORMAT, RunFolder
+
+REPORTS = ("confusion_matrix.json", "confusion_matrix.png", "mistakes.json", "mistakes.png")
+_MOST_MISTAKES = 24
+_MOST_CLASSES_DRAWN = 30
+_COLUMNS = 8
+
+
+def report_mistakes(folder: RunFolder, data: PreparedData) -> None:
+    with np.load(folder.predictions) as file:
+        label, predicted, confidence = file["label"], file["predicted"], file["confidence"]
+    classes = data.classes
+    # Only the cells that are not zero, because the whole matrix grows as the classes squared.
+    counts = Counter(zip(label.tolist(), predicted.tolist(), strict=True))
+    cells = [
+        {"actual": classes[actual], "predicted": classes[guess], "count": count}
+        for (actual, guess), count in sorted(counts.items())
+    ]
+    write_json(
+        folder.path / "confusion_matrix.json",
+        {"version": FORMAT, "classes": classes, "cells": cells},
+    )
+    _draw_confusion(counts, classes, folder.path / "confusion_matrix.png")
+
+    wrong = np.flatnonzero(label != predicted)
+    worst = wrong[np.argsort(-confidence[wrong], kind="stable")][:_MOST_MISTAKES]
+    mistakes = [
+        {
+            "index": int(index),
+            "actual": classes[label[index]],
+            "predicted": classes[predicted[index]],
+            "confidence": float(confidence[index]),
+        }
+        for index in worst
+    ]
+    write_json(folder.path / "mistakes.json", {"version": FORMAT, "mistakes": mistakes})
+    captions = [
+        "said {predicted:.16} ({confidence:.0%})\nis {actual:.16}".format_map(each)
+        for each in mistakes
+    ]
+    title = (
+        f"The most confident of {len(wrong):,} mistakes on {len(label):,} test images"
+        if len(wrong)
+        else f"No mistakes on {len(label):,} test images"
+    )
+    _draw_sheet(data.split("test").images[worst], captions, title, folder.path / "mistakes.png")
+
+
+def _draw_confusion(counts: Counter[tuple[int, int]], classes: list[str], path: Path) -> None:
+    errors: Counter[int] = Counter()
+    for (actual, guess), count in counts.items():
+        if actual != guess:
+            errors.update({actual: count, guess: count})
+    drawn = sorted(sorted(range(len(classes)), key=lambda c: -errors[c])[:_MOST_CLASSES_DRAWN])
+    matrix = np.array([[counts[actual, guess] for guess in drawn] for actual in drawn])
+    names = [classes[index][:24] for index in drawn]
+    side = max(4.5, 1.5 + 0.42 * len(drawn))
+    with canvas(path, side, side) as figure:
+        axes = figure.subplots()
+        # A root scale, so that a few mistakes show beside a full diagonal.
+        shade = PowerNorm(0.4, 0, max(1, matrix.max()))
+        axes.imshow(matrix, cmap="Blues", norm=shade)
+        for row, column in zip(*np.nonzero(matrix), strict=True):
+            count = matrix[row, column]
+            colour = "white" if shade(count) > 0.6 else "black"
+            axes.text(column, row, str(count), ha="center", va="center", color=colour, size=8)
+        slanted = {"rotation": 45, "ha": "right"} if max(map(len, names)) > 3 else {}
+        axes.set_xticks(range(len(drawn)), names, **slanted)
+        axes.set_yticks(range(len(drawn)), names)
+        part = f": the {len(drawn)} most confused classes" if len(drawn) < len(classes) else ""
+        axes.set(xlabel="predicted", ylabel="actual", title=f"Test split{part}")
+
+
+def _draw_sheet(images: NDArray[np.uint8], captions: list[str], title: str, path: Path) -> None:
+    rows = math.ceil(len(images) / _COLUMNS)
+    with canvas(path, 1.4 * _COLUMNS, 0.5 + 1.65 * rows) as figure:
+        figure.suptitle(title, size=11)
+        for place, (image, caption) in enumerate(zip(images, captions, strict=True), start=1):
+            axes = figure.add_subplot(rows, _COLUMNS, place)
+            axes.imshow(image, cmap="gray", vmin=0, vmax=255)
+            axes.set_title(caption, size=8)
+            axes.set_axis_off()

@@ -1,0 +1,1 @@
+"""Prefect's server and deployments, and MLflow's UI."""

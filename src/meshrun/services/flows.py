@@ -1,0 +1,102 @@
+"""Run a workspace's flow in this process, with or without a server up."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import chdir, contextmanager
+from typing import Any
+
+from meshrun.config.overrides import as_mapping
+from meshrun.config.workspace import Workspace
+from meshrun.errors import InputError, unknown
+from meshrun.pipeline.detection import detect_hardware
+from meshrun.pipeline.job import load
+from meshrun.pipeline.planning import fitting_layouts
+from meshrun.privacy import redact
+from meshrun.progress import log
+from meshrun.services import prefect_toml, servers
+from meshrun.services.deployments import Deployment, find_deployment
+
+
+def run_flow(workspace: Workspace, name: str, given: Mapping[str, Any]) -> Any:
+    deployment = find_deployment(workspace, name)
+    parameters = {**(deployment.parameters or {}), **given}
+    if "overrides" in parameters:
+        parameters["overrides"] = as_mapping(parameters["overrides"])
+    if "experiment" in parameters:
+        # Prefect takes many seconds to start, and a mistake should not wait for that.
+        parameters["experiment"] = str(parameters["experiment"])
+        job = load(parameters["experiment"], parameters.get("overrides"), workspace)
+        fitting_layouts(job, detect_hardware())
+
+    servers.use_workspace_for_prefect(workspace)
+    with chdir(workspace.root):
+        flow = _load(deployment, parameters)
+        from prefect.settings import PREFECT_API_URL, temporary_settings
+
+        with _server(workspace) as api, temporary_settings({PREFECT_API_URL: api}):
+            try:
+                return flow(**parameters)
+            finally:
+                _flush()
+
+
+def configured_server(workspace: Workspace) -> str | None:
+    api = prefect_toml.configured_api(workspace)
+    if api and not servers.answers(f"{api.rstrip('/')}/health"):
+        setting = "PREFECT_API_URL" if "PREFECT_API_URL" in os.environ else "prefect.toml's api.url"
+        raise InputError(
+            f"no Prefect server answers at {redact(api)}. Start it, or unset {setting}."
+        )
+    return api
+
+
+def _server_of_up(workspace: Workspace) -> str | None:
+    api = prefect_toml.advertised_api(workspace)
+    return api if api and servers.answers(f"{api}/health") else None
+
+
+@contextmanager
+def _server(workspace: Workspace) -> Iterator[str]:
+    if api := configured_server(workspace) or _server_of_up(workspace):
+        yield api
+    else:
+        # Prefect's own temporary server would die of the same Ctrl-C as the flow, before it has
+        # heard how the run ended, and would outlive a SIGKILL.
+        log.info("Starting a temporary Prefect server; `meshrun up` keeps one running.")
+        with servers.prefect_server(workspace, servers.free_port(), temporary=True) as (api, _):
+            yield api
+
+
+def _load(deployment: Deployment, parameters: Mapping[str, Any]) -> Any:
+    from prefect.exceptions import ParameterTypeError
+    from prefect.flows import load_flow_from_entrypoint
+
+    try:
+        flow = load_flow_from_entrypoint(deployment.entrypoint, use_placeholder_flow=False)
+    except Exception as error:  # anything, since it is the user's code
+        cause = error.__cause__ or error
+        raise InputError(
+            f"prefect.yaml: cannot load {deployment.entrypoint}: {type(cause).__name__}: {cause}"
+        ) from None
+    for key in parameters.keys() - flow.parameters.properties.keys():
+        raise InputError(f"--param: {unknown('parameter', key, flow.parameters.properties)}")
+    for key in set(flow.parameters.required) - parameters.keys():
+        raise InputError(f"the flow {flow.name} needs --param {key}=VALUE.")
+    try:
+        flow.validate_parameters(dict(parameters))
+    except ParameterTypeError as error:
+        raise InputError(str(error)) from None
+    if log.handlers and not log.propagate:
+        # One display for Prefect's lines and meshrun's, so that they do not tear a live bar.
+        logging.getLogger().handlers = log.handlers[:1]
+    return flow
+
+
+def _flush() -> None:
+    """Prefect sends logs and task states in the background; a temporary server is about to go."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    APILogWorker.drain_all(timeout=10)
+    EventsWorker.drain_all(timeout=10)

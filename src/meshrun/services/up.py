@@ -1,0 +1,85 @@
+"""`meshrun up`: Prefect's server, the deployments and MLflow's UI, until interrupted."""
+
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from filelock import FileLock, Timeout
+
+from meshrun.config.workspace import Workspace
+from meshrun.errors import InputError, MeshrunError
+from meshrun.launch.process import leashed, tail
+from meshrun.privacy import redact
+from meshrun.progress import log
+from meshrun.services import prefect_toml, servers
+from meshrun.services.deployments import read_deployments
+from meshrun.services.flows import configured_server
+from meshrun.tracking.store import Store
+
+
+@dataclass(frozen=True)
+class Services:
+    workspace: Workspace
+    prefect_ui: str
+    mlflow_ui: str
+    deployments: list[str]
+    processes: dict[str, subprocess.Popen[bytes]]  # by the name of their log
+
+    def watch(self) -> None:
+        """Return never: a service that stops is an error."""
+        while True:
+            for name, process in self.processes.items():
+                if process.poll() is not None:
+                    path = self.workspace.state("logs") / f"{name}.log"
+                    raise MeshrunError(f"{name} has stopped. The end of {path}:\n{tail(path)}")
+            time.sleep(0.5)
+
+
+@contextmanager
+def up(workspace: Workspace, prefect_port: int, mlflow_port: int) -> Iterator[Services]:
+    """Servers that the user has configured are used in place of new ones."""
+    deployments = [deployment.full_name for deployment in read_deployments(workspace)]
+    store, processes = Store(workspace), {}
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(workspace.state("up.lock"), timeout=0))
+        except Timeout:
+            raise InputError("`meshrun up` is already running in this workspace.") from None
+        servers.use_workspace_for_prefect(workspace)
+        api = configured_server(workspace)
+        if not api:
+            prefect_port = servers.free_port(prefect_port, "--prefect-port")
+        if not store.is_server:
+            mlflow_port = servers.free_port(mlflow_port, "--mlflow-port")
+            if not api and mlflow_port == prefect_port:
+                raise InputError("--prefect-port and --mlflow-port are the same. Change one.")
+
+        log.info("Starting the servers. Their logs are in %s.", workspace.state("logs"))
+        wait_for_mlflow = None
+        if not store.is_server:
+            mlflow = servers.mlflow_server(workspace, mlflow_port)
+            wait_for_mlflow, processes["mlflow"] = stack.enter_context(mlflow)
+        if not api:
+            prefect = servers.prefect_server(workspace, prefect_port)
+            api, processes["prefect"] = stack.enter_context(prefect)
+            stack.enter_context(prefect_toml.advertise(workspace, api))
+        # Last in, so first out: runs that it interrupts can still report to the servers.
+        processes["runner"] = stack.enter_context(_runner(workspace, api))
+        if wait_for_mlflow:
+            wait_for_mlflow()
+        prefect_ui = redact(api).rstrip("/").removesuffix("/api")
+        yield Services(workspace, prefect_ui, store.ui, deployments, processes)
+
+
+@contextmanager
+def _runner(workspace: Workspace, api: str) -> Iterator[subprocess.Popen[bytes]]:
+    ready, output = workspace.state("runner.ready"), servers.log_file(workspace, "runner")
+    ready.unlink(missing_ok=True)
+    command = [sys.executable, "-P", "-m", "meshrun.services.runner", str(ready)]
+    env = {"PREFECT_API_URL": api, "PREFECT_LOGGING_COLORS": "false"}
+    with leashed(command, output, env=env, cwd=workspace.root, grace_seconds=60) as process:
+        servers.wait_until(ready.exists, process, output)
+        yield process

@@ -1,0 +1,117 @@
+"""A resolved plan: where every variable and every batch lives."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from meshrun.progress import size
+
+FORMAT = 1
+
+# One entry a dimension: the mesh axis or axes that split it, or None to keep it whole.
+Spec = Sequence[str | Sequence[str] | None]
+
+
+def axes_of(entry: str | Sequence[str] | None) -> list[str]:
+    return [entry] if isinstance(entry, str) else list(entry or [])
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The devices, their mesh, and the batch that is spread over it."""
+
+    accelerator: str
+    mesh: dict[str, int]
+    batch_axes: list[str]
+    batch_size: int
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self.mesh.values())
+
+    @property
+    def batch_spec(self) -> Spec:
+        """For images, labels and predictions alike: only the first dimension is split."""
+        return [self.batch_axes or None]
+
+    def ways(self, entry: str | Sequence[str] | None) -> int:
+        """Into how many parts an entry of a spec cuts its dimension."""
+        return math.prod(self.mesh[axis] for axis in axes_of(entry))
+
+
+@dataclass(frozen=True)
+class Variable:
+    path: str
+    shape: list[int]
+    itemsize: int
+    trainable: bool
+
+
+@dataclass(frozen=True)
+class PlacedVariable(Variable):
+    spec: Spec
+    shard_shape: list[int]
+
+    @property
+    def replicated(self) -> bool:
+        return self.shard_shape == self.shape
+
+
+@dataclass(frozen=True)
+class Plan(Layout):
+    variables: list[PlacedVariable]
+    optimizer_slots: int  # arrays kept for each trainable variable, sharded as it is
+
+    def bytes_of(self, variable: PlacedVariable) -> int:
+        copies = 1 + self.optimizer_slots * variable.trainable
+        return math.prod(variable.shard_shape) * variable.itemsize * copies
+
+    @property
+    def bytes_per_device(self) -> int:
+        return sum(map(self.bytes_of, self.variables))
+
+    def to_json(self) -> dict[str, Any]:
+        derived = {"devices": self.devices, "bytes_per_device": self.bytes_per_device}
+        return {"version": FORMAT, **derived, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> "Plan":
+        fields = {name: document[name] for name in cls.__dataclass_fields__}
+        fields["variables"] = [PlacedVariable(**variable) for variable in fields["variables"]]
+        return cls(**fields)
+
+    def summary(self) -> str:
+        return (
+            f"{self.devices} {self.accelerator.upper()} device{'s' * (self.devices > 1)}, "
+            f"mesh {format_mesh(self.mesh)}, batch {self.batch_size} "
+            f"({self.batch_size // self.ways(self.batch_axes)} a device), "
+            f"{size(self.bytes_per_device)} of state a device"
+        )
+
+    def __str__(self) -> str:
+        rows = [("variable", "shape", "spec", "shard", "with slots")] + [
+            (
+                variable.path,
+                format_shape(variable.shape),
+                format_spec(variable.spec) if any(variable.spec) else "replicated",
+                format_shape(variable.shard_shape),
+                size(self.bytes_of(variable)),
+            )
+            for variable in self.variables
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(["", *map(str.ljust, row, widths)]).rstrip() for row in rows]
+        return "\n".join([f"Plan: {self.summary()}", *table])
+
+
+def format_shape(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def format_mesh(mesh: Mapping[str, int]) -> str:
+    return "{" + ", ".join(f"{axis}: {count}" for axis, count in mesh.items()) + "}"
+
+
+def format_spec(spec: Spec) -> str:
+    return "[" + ", ".join("+".join(axes_of(entry)) or "null" for entry in spec) + "]"

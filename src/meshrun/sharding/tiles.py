@@ -1,0 +1,48 @@
+"""Which devices hold which part of an array."""
+
+from collections import defaultdict
+from itertools import pairwise, product
+
+from meshrun.sharding.plan import Layout, Plan, Spec, axes_of
+
+
+def holders(layout: Layout, spec: Spec) -> list[list[int]]:
+    """For each distinct shard, in the array's order, the devices that have a copy of it."""
+    splitting = [axis for entry in spec for axis in axes_of(entry)]
+    shards = defaultdict(list)
+    for device, place in enumerate(product(*map(range, layout.mesh.values()))):
+        position = dict(zip(layout.mesh, place, strict=True))
+        shards[tuple(position[axis] for axis in splitting)].append(device)
+    return [shards[index] for index in sorted(shards)]
+
+
+def label(devices: list[int]) -> str:
+    if len(devices) > 2 and devices == list(range(devices[0], devices[-1] + 1)):
+        return f"{devices[0]}-{devices[-1]}"
+    shown = devices if len(devices) <= 4 else [*devices[:2], "...", devices[-1]]
+    return ",".join(map(str, shown))
+
+
+def sketch(plan: Plan) -> str:
+    """The plan in text: the batch, each sharded variable, the rest, and the predictions."""
+    sharded = [variable for variable in plan.variables if not variable.replicated]
+    rows = [("images and labels", plan.batch_spec)]
+    rows += [(variable.path, variable.spec) for variable in sharded]
+    if len(sharded) < len(plan.variables):
+        rows.append(("other weights" if sharded else "weights", []))
+    rows.append(("predictions", plan.batch_spec))
+    width = max(len(name) for name, _ in rows)
+    lines = [f"  {name:<{width}}  {_bar(holders(plan, spec))}" for name, spec in rows]
+    return "\n".join(["Each array's shards, and the devices that hold them:", *lines])
+
+
+def _bar(shards: list[list[int]]) -> str:
+    labels = [label(devices) for devices in shards]
+    if len(labels) > 8:
+        labels = [*labels[:2], f"{len(labels) - 3} more", labels[-1]]
+    edges = [round(index * 56 / len(labels)) for index in range(len(labels) + 1)]
+    cells = (
+        text.center(end - start - 1)
+        for text, (start, end) in zip(labels, pairwise(edges), strict=True)
+    )
+    return f"|{'|'.join(cells)}|"

@@ -1,0 +1,60 @@
+"""Deliver a run while it goes on, in a thread, so that MLflow can never hold training up."""
+
+import contextvars
+import threading
+from collections.abc import Callable
+
+from meshrun.privacy import redact
+from meshrun.progress import log
+from meshrun.tracking.delivery import Delivery
+
+_INTERVAL_SECONDS = 2
+_LAST_CALL_SECONDS = 120
+
+
+class Courier:
+    def __init__(self, delivery: Delivery, on_tracked: Callable[[str], None] | None) -> None:
+        self._delivery, self._on_tracked = delivery, on_tracked
+        self._closing = threading.Event()
+        self._failure: str | None = None
+        # With the caller's context, warnings and the link reach the right Prefect run.
+        context = contextvars.copy_context()
+        self._thread = threading.Thread(target=context.run, args=[self._work], daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Deliver the rest, or say how to."""
+        self._closing.set()
+        self._thread.join(_LAST_CALL_SECONDS)
+        if self._failure or self._thread.is_alive():
+            log.warning(
+                "MLflow at %s does not have all of this run. The run folder does: "
+                "`meshrun sync` delivers it.",
+                self._delivery.store.name,
+            )
+
+    def _work(self) -> None:
+        while not self._closing.is_set():
+            self._push()
+            self._closing.wait(_INTERVAL_SECONDS)
+        self._push()
+
+    def _push(self) -> None:
+        try:
+            self._delivery.push()
+        except Exception as error:  # whatever MLflow, its database or the network raise
+            if not self._failure:
+                log.warning("Training goes on without MLflow for now: %s", explain(error))
+            self._failure = explain(error)
+        else:
+            self._failure = None
+        if self._on_tracked and (url := self._delivery.url):
+            announce, self._on_tracked = self._on_tracked, None
+            try:
+                announce(url)
+            except Exception as error:  # the caller's trouble must not end delivery
+                log.warning("Could not pass on the link to MLflow: %s", explain(error))
+
+
+def explain(error: Exception) -> str:
+    return redact(str(error) or type(error).__name__).splitlines()[0][:300]

@@ -1,0 +1,148 @@
+"""Send MLflow whatever it does not have yet of a run folder.
+
+The receipt, mlflow.json, says how far delivery has come. Every call can be repeated without harm,
+so one that failed halfway is simply made again.
+"""
+
+import json
+from functools import cached_property
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from meshrun.files import read_json, write_json
+from meshrun.tracking import translation
+from meshrun.tracking.store import Store
+from meshrun.training.events import Event
+from meshrun.training.run_folder import FORMAT, RunFolder
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_EVENTS_A_BATCH = 250  # MLflow takes 1,000 metrics a call
+_ID_TAG = "meshrun_id"
+
+
+class Delivery:
+    def __init__(self, store: Store, folder: RunFolder) -> None:
+        self.store, self._folder = store, folder
+        self._record = folder.read_record()
+        self._receipt = read_json(folder.receipt, FORMAT) if folder.receipt.exists() else {}
+        if self._receipt.get("store") != store.name:
+            self._receipt = {}
+
+    @property
+    def run_id(self) -> str | None:
+        return self._receipt.get("run_id")
+
+    @property
+    def url(self) -> str | None:
+        if not self.run_id:
+            return None
+        return f"{self.store.ui}/#/experiments/{self._receipt['experiment_id']}/runs/{self.run_id}"
+
+    @cached_property
+    def _client(self) -> "MlflowClient":
+        return self.store.connect()
+
+    def push(self) -> None:
+        if not self.run_id:
+            self._open()
+        events = self._folder.events
+        while batch := list(islice(events.since(self._receipt["offset"]), _EVENTS_A_BATCH)):
+            self._send([event for event, _ in batch])
+            self._sign(offset=batch[-1][1])
+
+    def _sign(self, **fields: Any) -> None:
+        receipt = self._receipt | {"version": FORMAT, "store": self.store.name, **fields}
+        write_json(self._folder.receipt, receipt)
+        self._receipt = receipt
+
+    def _experiment_id(self) -> str:
+        from mlflow.exceptions import MlflowException
+
+        client, name = self._client, self._record["experiment_name"]
+        if (experiment := client.get_experiment_by_name(name)) is None:
+            try:
+                # The tag makes the UI open on training runs, and not on its GenAI pages.
+                kind = {"mlflow.experimentKind": "custom_model_development"}
+                root = self.store.artifact_root
+                return str(client.create_experiment(name, root and f"{root}/{name}", kind))
+            except MlflowException:  # another run may just have created it
+                if (experiment := client.get_experiment_by_name(name)) is None:
+                    raise
+        return str(experiment.experiment_id)
+
+    def _open(self) -> None:
+        client, record = self._client, self._record
+        from mlflow.entities import Dataset, DatasetInput, Param, RunTag
+
+        experiment_id = self._experiment_id()
+        # An earlier attempt may have created the run and never heard so.
+        earlier = client.search_runs([experiment_id], f"tags.{_ID_TAG} = '{record['id']}'")
+        run = (
+            earlier[0]
+            if earlier
+            else client.create_run(
+                experiment_id,
+                int(record["created"] * 1000),
+                {_ID_TAG: record["id"]},
+                record["name"],
+            )
+        )
+        run_id = run.info.run_id
+        params = [Param(*pair) for pair in translation.parameters(record).items()]
+        for start in range(0, len(params), 100):
+            client.log_batch(run_id, params=params[start : start + 100])
+        client.log_batch(run_id, tags=[RunTag(*pair) for pair in translation.tags(record).items()])
+        data = record["data"]
+        dataset = Dataset(
+            record["experiment"]["dataset"], data["dvc_hash"], "dvc", json.dumps(data["recipe"])
+        )
+        client.log_inputs(run_id, [DatasetInput(dataset)])
+        self._attach(run_id, ["run.json", "plan.json", "plan.png"])
+        self._sign(experiment_id=experiment_id, run_id=run_id, offset=0)
+
+    def _attach(self, run_id: str, names: list[str]) -> None:
+        for name in names:
+            if (self._folder.path / name).exists():
+                self._client.log_artifact(run_id, str(self._folder.path / name))
+
+    def _send(self, events: list[Event]) -> None:
+        client, run_id = self._client, self._receipt["run_id"]
+        from mlflow.entities import Metric
+
+        metrics = [
+            Metric(name, value, round(event["time"] * 1000), step)
+            for event in events
+            for name, value, step in translation.metrics(event)
+        ]
+        if metrics:
+            client.log_batch(run_id, metrics)
+        for event in events:
+            self._attach(run_id, event.get("files", []))
+            if event["event"] == "trained":
+                from meshrun.tracking.model import log_model
+
+                client.set_tag(run_id, "weights_sha256", event["weights_sha256"])
+                log_model(client, run_id, self._folder)
+            elif event["event"] == "status":
+                self._set_status(run_id, event)
+
+    def _set_status(self, run_id: str, event: Event) -> None:
+        if event["status"] == "RUNNING":
+            self._client.update_run(run_id, "RUNNING")
+            return
+        if reason := event.get("reason"):
+            self._client.set_tag(run_id, "reason", reason[:5000])
+            # The description, at the top of the run's page. Indented, it is not read as Markdown.
+            quoted = "".join(f"\n    {line}" for line in reason[:4000].splitlines())
+            self._client.set_tag(run_id, "mlflow.note.content", f"{event['status']}:\n{quoted}")
+        self._client.set_terminated(run_id, event["status"], round(event["time"] * 1000))
+
+
+def is_delivered(folder: RunFolder) -> bool:
+    """Whether some store has every event."""
+    return (
+        folder.receipt.exists()
+        and read_json(folder.receipt, FORMAT)["offset"] == folder.events.path.stat().st_size
+    )

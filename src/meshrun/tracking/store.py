@@ -1,0 +1,67 @@
+"""Which MLflow store a workspace uses, and where its runs can be seen."""
+
+import json
+import logging
+import os
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from filelock import FileLock
+
+from meshrun.config.workspace import Workspace
+from meshrun.files import write_json
+from meshrun.privacy import redact
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+DEFAULT_PORT = 5000
+
+
+class Store:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._configured = os.environ.get("MLFLOW_TRACKING_URI")
+        database = quote(str(workspace.home / "mlflow.db"))
+        self.uri = self._configured or f"sqlite:///{database}"
+
+    @property
+    def name(self) -> str:
+        """Safe to show and to store, and the same after the workspace has moved."""
+        return redact(self._configured or "mlflow.db")
+
+    @property
+    def is_server(self) -> bool:
+        return self.uri.startswith(("http://", "https://", "databricks"))
+
+    @property
+    def artifact_root(self) -> str | None:
+        """A server decides for itself. MLflow's own default is relative to the current folder."""
+        return None if self.is_server else (self._workspace.home / "mlartifacts").as_uri()
+
+    def connect(self) -> "MlflowClient":
+        # MLflow's defaults wait about four minutes for a dead server; delivery retries by itself.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+        os.environ.setdefault("MLFLOW_CONFIGURE_LOGGING", "false")
+        from mlflow import MlflowClient
+
+        logging.getLogger("mlflow").setLevel(logging.ERROR)
+        # The first use of a database creates its tables, and two at once collide.
+        with FileLock(self._workspace.state("mlflow.lock")):
+            return MlflowClient(self.uri, registry_uri=self.uri)
+
+    def remember_ui(self, url: str) -> None:
+        write_json(self._workspace.state("mlflow-ui.json"), {"version": 1, "url": url})
+
+    @property
+    def ui(self) -> str:
+        """The server's address, or where `meshrun up` last showed this store."""
+        if self.is_server:
+            return self.name.rstrip("/")
+        try:
+            return str(json.loads(self._workspace.state("mlflow-ui.json").read_bytes())["url"])
+        except FileNotFoundError:
+            return f"http://127.0.0.1:{DEFAULT_PORT}"

@@ -1,0 +1,44 @@
+"""Which examples each step sees, and fetching them ahead of the step."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+
+from meshrun import randomness
+from meshrun.data.prepared import Split
+from meshrun.engines.interface import Batch
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class Epoch:
+    """One shuffled pass. The last partial batch is dropped, so every step has one shape."""
+
+    def __init__(self, split: Split, batch_size: int, seed: int, number: int) -> None:
+        self._split, self._batch_size, self._seed = split, batch_size, seed
+        count = len(split.labels)
+        per_epoch = count // batch_size
+        self.steps = range((number - 1) * per_epoch + 1, number * per_epoch + 1)
+        self._order = randomness.permutation(randomness.key(seed, "order", number), count)
+
+    def batch(self, step: int) -> Batch:
+        start = self.steps.index(step) * self._batch_size
+        rows = self._order[start : start + self._batch_size]
+        keys = randomness.bits(randomness.key(self._seed, "step", step), rows).astype(np.int32)
+        return Batch(self._split.images[rows], self._split.labels[rows], keys)
+
+
+def prefetched(load: Callable[[T], U], items: Iterable[T], ahead: int = 4) -> Iterator[U]:
+    """`load` of each item, in order, computed in a thread up to `ahead` items early."""
+    with ThreadPoolExecutor(1, "prefetch") as pool:
+        pending: deque[Future[U]] = deque()
+        for item in items:
+            pending.append(pool.submit(load, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -1,0 +1,126 @@
+"""The training loop."""
+
+import hashlib
+import math
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import log_softmax
+
+from meshrun.data.prepared import PreparedData
+from meshrun.engines.interface import Batch, Clock, Engine, State
+from meshrun.models import building
+from meshrun.models.derived import DerivedModel
+from meshrun.models.initial import initial_value
+from meshrun.training.batches import Epoch, prefetched
+from meshrun.training.placement import Placement
+from meshrun.training.program import ClassifierProgram
+from meshrun.training.recorder import Recorder, diverged
+from meshrun.training.run_folder import RunFolder
+from meshrun.training.schedule import rate_factor
+from meshrun.training.scoring import Scorer
+
+
+class Trainer:
+    def __init__(self, engine: Engine, folder: RunFolder, data: PreparedData) -> None:
+        self._engine, self._folder, self._data = engine, folder, data
+        self._plan = folder.read_plan()
+        self._config = config = folder.read_record()["experiment"]
+        self._examples = data.split("train")
+        self._steps_per_epoch = len(self._examples.labels) // self._plan.batch_size
+        total = self._steps_per_epoch * config["epochs"]
+        self._last_step = min(total, config["stop_at_step"] or total)
+        self._build = partial(building.build, config["model"], data.image_shape, len(data.classes))
+        rewrite = config["rewrites"] and self._plan.accelerator == "cpu"
+        self._model = DerivedModel(self._build(), rewrite=rewrite)
+        self._program = ClassifierProgram(
+            self._model, config["optimizer"], config["label_smoothing"]
+        )
+
+    def train(self) -> None:
+        engine, plan, events = self._engine, self._plan, self._folder.events
+        placement = Placement(engine, plan, self._model, self._program.slot_owners)
+        state = placement.place(partial(initial_value, seed=self._config["seed"]))
+
+        started = time.perf_counter()
+        step_function = engine.compile_step(self._program, state, *self._inputs(self._epoch(1), 1))
+        scorer = Scorer(engine, plan, self._model.predict, state, self._data.split("validation"))
+        events.append(
+            "compiled",
+            compile_seconds=time.perf_counter() - started,
+            devices=plan.devices,
+            processes=self._config["processes"],
+            last_step=self._last_step,
+        )
+
+        recorder = Recorder(
+            engine, events, plan.batch_size, self._config["log_every"], self._last_step
+        )
+        for number in range(1, math.ceil(self._last_step / self._steps_per_epoch) + 1):
+            recorder.begin_epoch(number)
+            epoch = self._epoch(number)
+            steps = range(epoch.steps.start, min(epoch.steps.stop, self._last_step + 1))
+            inputs = prefetched(partial(self._inputs, epoch), steps)
+            for step, (batch, clock) in zip(steps, inputs, strict=True):
+                state, figures = step_function(state, batch, clock)
+                recorder.add(step, self._learning_rate(step), figures)
+            scores = recorder.end_epoch() | self._validate(scorer, state, steps[-1])
+            events.append("epoch", epoch=number, step=steps[-1], **scores)
+
+        placement.check(state)
+        weights = placement.weights(state)
+        building.save(self._build(), weights, self._folder.model)
+        events.append(
+            "trained",
+            steps=self._last_step,
+            validation_accuracy=scores["validation_accuracy"],
+            images_per_second=recorder.meter.steady_rate,
+            train_seconds=recorder.meter.seconds,
+            weights_sha256=weights_sha256(weights),
+        )
+
+    def _epoch(self, number: int) -> Epoch:
+        return Epoch(self._examples, self._plan.batch_size, self._config["seed"], number)
+
+    def _learning_rate(self, step: int) -> float:
+        config = self._config
+        factor = rate_factor(config["schedule"], step - 1, self._steps_per_epoch, config["epochs"])
+        return float(config["optimizer"]["learning_rate"] * factor)
+
+    def _inputs(self, epoch: Epoch, step: int) -> tuple[Batch, Clock]:
+        feed = self._engine.feed
+        clock = np.array(step - 1, "int32"), np.array(self._learning_rate(step), "float32")
+        return (
+            Batch._make(feed(field, self._plan.batch_spec) for field in epoch.batch(step)),
+            Clock._make(feed(field, []) for field in clock),
+        )
+
+    def _validate(self, scorer: Scorer, state: State, step: int) -> dict[str, float]:
+        started = time.perf_counter()
+        smoothing = self._config["label_smoothing"]
+        count, right, loss = 0, 0, 0.0
+        for logits, labels in scorer.outputs(state):
+            if not np.isfinite(logits).all():
+                raise diverged("the validation loss", math.nan, step)
+            surprise = -log_softmax(logits.astype(np.float64), axis=1)
+            loss += (1 - smoothing) * surprise[np.arange(len(labels)), labels].sum()
+            loss += smoothing * surprise.mean(axis=1).sum()
+            right += int((logits.argmax(axis=1) == labels).sum())
+            count += len(labels)
+        return {
+            "validation_loss": float(loss) / count,
+            "validation_accuracy": right / count,
+            "validation_seconds": time.perf_counter() - started,
+        }
+
+
+def weights_sha256(weights: Mapping[str, NDArray[Any]]) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(weights):
+        digest.update(f"{path} {weights[path].dtype} {weights[path].shape}\n".encode())
+        digest.update(weights[path].tobytes())
+    return digest.hexdigest()

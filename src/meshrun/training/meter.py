@@ -1,0 +1,35 @@
+"""Throughput from the moments at which steps end."""
+
+
+class Meter:
+    """Counts only time spent training: not compiling, nor the pauses between epochs."""
+
+    def __init__(self, batch_size: int) -> None:
+        self._batch_size = batch_size
+        self._last = 0.0
+        self._steps = 0
+        self._warm_up = 0.0
+        self._lap = (0, 0.0)
+        self.seconds = 0.0
+
+    def resume(self, now: float) -> None:
+        self._last = now
+
+    def step_ended(self, now: float) -> None:
+        self.seconds += now - self._last
+        self._last = now
+        self._steps += 1
+        if self._steps == 1:
+            self._warm_up = self.seconds
+
+    def lap(self) -> float:
+        """Images a second since the last lap."""
+        (steps, seconds), self._lap = self._lap, (self._steps, self.seconds)
+        return (self._steps - steps) * self._batch_size / (self.seconds - seconds)
+
+    @property
+    def steady_rate(self) -> float:
+        """Images a second after the first step, which pays for allocation and first use."""
+        if self._steps == 1:
+            return self._batch_size / self.seconds
+        return (self._steps - 1) * self._batch_size / (self.seconds - self._warm_up)

@@ -1,0 +1,69 @@
+"""Turns the steps' results into events, in a thread, so that the loop never waits for one."""
+
+import math
+import time
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from meshrun.engines.interface import Array, Engine
+from meshrun.errors import MeshrunError
+from meshrun.training.events import EventLog
+from meshrun.training.meter import Meter
+
+# How far the loop may run ahead of the devices. It bounds the batches held in memory.
+_STEPS_IN_FLIGHT = 8
+
+
+def diverged(what: str, value: float, step: int) -> MeshrunError:
+    return MeshrunError(
+        f"{what} became {'NaN' if math.isnan(value) else 'infinite'} at step {step}. "
+        "Lower optimizer.learning_rate."
+    )
+
+
+class Recorder:
+    def __init__(
+        self, engine: Engine, events: EventLog, batch_size: int, log_every: int, last_step: int
+    ) -> None:
+        self._engine, self._events = engine, events
+        self._log_every, self._last_step = log_every, last_step
+        self._thread = ThreadPoolExecutor(1, "recorder")
+        self._pending: deque[Future[None]] = deque()
+        self._diverged = False
+        self.meter = Meter(batch_size)
+
+    def begin_epoch(self, number: int) -> None:
+        self._epoch, self._steps, self._loss, self._accuracy = number, 0, 0.0, 0.0
+        self.meter.resume(time.perf_counter())
+
+    def add(self, step: int, learning_rate: float, figures: Array) -> None:
+        self._pending.append(self._thread.submit(self._record, step, learning_rate, figures))
+        self._wait_until(_STEPS_IN_FLIGHT)
+
+    def end_epoch(self) -> dict[str, float]:
+        self._wait_until(0)
+        return {
+            "train_loss": self._loss / self._steps,
+            "train_accuracy": self._accuracy / self._steps,
+        }
+
+    def _wait_until(self, in_flight: int) -> None:
+        while self._pending and (len(self._pending) > in_flight or self._pending[0].done()):
+            self._pending.popleft().result()
+
+    def _record(self, step: int, learning_rate: float, figures: Array) -> None:
+        loss, accuracy = map(float, self._engine.fetch(figures))
+        if self._diverged:
+            return
+        self.meter.step_ended(time.perf_counter())
+        line = {"step": step, "loss": loss, "epoch": self._epoch, "learning_rate": learning_rate}
+        if not math.isfinite(loss):
+            self._diverged = True
+            self._events.append("step", **line | {"loss": None})  # JSON has no NaN
+            raise diverged("the loss", loss, step)
+        if step == 1 or step % self._log_every == 0 or step == self._last_step:
+            line["throughput"] = self.meter.lap()
+        self._events.append("step", **line, accuracy=accuracy)
+        self._steps += 1
+        self._loss += loss
+        self._accuracy += accuracy

@@ -1,0 +1,57 @@
+"""The run folder: the record of a run, from which everything in MLflow is derived."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from meshrun.files import read_json
+from meshrun.sharding.plan import FORMAT as PLAN_FORMAT
+from meshrun.sharding.plan import Plan
+from meshrun.training.events import EventLog
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def record(self) -> Path:
+        """What was asked for, and on what: written once, before the first step."""
+        return self.path / "run.json"
+
+    @property
+    def events(self) -> EventLog:
+        return EventLog(self.path / "events.jsonl")
+
+    @property
+    def plan(self) -> Path:
+        return self.path / "plan.json"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model.keras"
+
+    @property
+    def predictions(self) -> Path:
+        return self.path / "predictions.npz"
+
+    @property
+    def result(self) -> Path:
+        return self.path / "result.json"
+
+    @property
+    def receipt(self) -> Path:
+        """How much of the run MLflow has."""
+        return self.path / "mlflow.json"
+
+    @property
+    def worker_log(self) -> Path:
+        return self.path / "worker.log"
+
+    def read_record(self) -> dict[str, Any]:
+        return read_json(self.record, FORMAT)
+
+    def read_plan(self) -> Plan:
+        return Plan.from_json(read_json(self.plan, PLAN_FORMAT))

@@ -1,0 +1,1 @@
+"""Prefect tasks: what is retried, and what is shown."""
