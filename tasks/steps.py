@@ -3,10 +3,9 @@
 import logging
 from typing import Any
 
-from prefect import task
+from prefect import State, task
 from prefect.artifacts import create_link_artifact
 from prefect.cache_policies import NO_CACHE
-from prefect.states import State
 
 import meshrun
 

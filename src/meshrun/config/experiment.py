@@ -20,6 +20,12 @@ from meshrun.errors import unknown
 
 MAX_DEVICES = 4096
 DEFAULT_BATCH_SIZE = 128
+# A dotted override adds to these, as it would to a section that the file has.
+DEFAULT_SECTIONS = {
+    "mesh": {"data": -1},
+    "optimizer": {"name": "adam"},
+    "schedule": {"name": "constant"},
+}
 Positive = Annotated[Number, Field(gt=0)]
 
 
@@ -132,7 +138,7 @@ class Experiment(Section):
     accelerator: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
     devices: int | Literal["auto"] = "auto"
     processes: Literal[1] = 1
-    mesh: dict[str, Integer] = {"data": -1}
+    mesh: dict[str, Integer]
     batch_axes: list[str] = ["data"]
     sharding: list[Rule] | Literal["fsdp"] = []
     precision: Literal["float32"] = "float32"
@@ -152,7 +158,7 @@ class Experiment(Section):
         """Check nested sections one by one, so that each mistake is told in its own terms."""
         if not isinstance(value, Mapping):
             return validate(cls, value, where)
-        fields = {"optimizer": "adam", "schedule": "constant", **value}
+        fields = {**DEFAULT_SECTIONS, **value}
         for key, kinds in KINDS.items():
             fields[key] = choose(kinds, fields[key], f"{where}.{key}", tag="name", noun=key)
         if isinstance(rules := fields.get("sharding"), list):

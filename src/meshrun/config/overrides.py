@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from meshrun.config import yaml_text
-from meshrun.config.experiment import KINDS
+from meshrun.config.experiment import DEFAULT_SECTIONS, KINDS
 from meshrun.errors import InputError
 
 Overrides = Mapping[str, Any] | Iterable[str] | None
@@ -28,7 +28,7 @@ def as_mapping(overrides: Overrides) -> dict[str, Any]:
 
 
 def apply(experiment: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    fields = _without_displaced(copy.deepcopy(dict(experiment)), overrides)
+    fields = _without_displaced(copy.deepcopy({**DEFAULT_SECTIONS, **experiment}), overrides)
     for key, value in overrides.items():
         *parents, leaf = key.split(".")
         section = fields

@@ -50,6 +50,9 @@ Forward = Callable[[list[Array], list[Array], Array], Array]
 
 
 class Engine(Protocol):
+    def rewrites(self, layer: Any) -> dict[str, Callable[..., Array]]:
+        """Methods of a Keras layer that have a faster form here, by name."""
+
     def place(self, value: "NDArray[Any]", spec: Spec) -> Array:
         """Put a variable on the devices."""
 

@@ -1,6 +1,7 @@
 """JAX: one jitted step over the whole mesh. XLA inserts the collectives that the shardings need,
 so BatchNorm and the gradients see the global batch."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
+from meshrun.engines import jax_rewrites
 from meshrun.engines.interface import Array, Batch, Clock, Forward, Program, State, Step
 from meshrun.errors import InputError
 from meshrun.sharding.plan import Layout, Spec, axes_of
@@ -43,6 +45,10 @@ class JaxEngine:
         devices = np.array(jax.devices()[: layout.devices]).reshape(*layout.mesh.values())
         self._mesh = Mesh(devices, tuple(layout.mesh))
         self._by_example = self._sharding(layout.batch_spec)
+        self._on_cpu = layout.accelerator == "cpu"
+
+    def rewrites(self, layer: Any) -> dict[str, Callable[..., Array]]:
+        return jax_rewrites.replacements(layer) if self._on_cpu else {}
 
     def _sharding(self, spec: Spec) -> NamedSharding:
         entries = (tuple(axes_of(entry)) or None for entry in spec)

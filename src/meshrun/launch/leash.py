@@ -11,14 +11,20 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 
 def main(grace_seconds: float, command: list[str]) -> None:
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
     over = threading.Event()
+
+    def end_after(wait: Callable[[], object]) -> None:
+        wait()
+        over.set()
+
     for wait in (lambda: os.read(0, 1), child.wait):
-        threading.Thread(target=lambda wait=wait: (wait(), over.set()), daemon=True).start()
+        threading.Thread(target=end_after, args=[wait], daemon=True).start()
     signal.signal(signal.SIGTERM, lambda *_: over.set())
     over.wait()
 

@@ -14,10 +14,11 @@ from keras import layers, ops
 
 from meshrun import randomness
 from meshrun.errors import InputError
-from meshrun.models import rewrites
 from meshrun.models.dropout import dropout
 
 Tensor = Any
+# From a layer to faster forms of its methods, by name.
+Rewrites = Callable[[keras.Layer], dict[str, Callable[..., Tensor]]]
 _DROPOUTS = (
     layers.Dropout,
     layers.SpatialDropout1D,
@@ -29,7 +30,7 @@ _DROPOUTS = (
 class DerivedModel:
     """Weights are passed as lists, in the order of `trainable` and `non_trainable`."""
 
-    def __init__(self, model: keras.Model, *, rewrite: bool) -> None:
+    def __init__(self, model: keras.Model, rewrites: Rewrites | None = None) -> None:
         self._model = model
         self.trainable: list[keras.Variable] = model.trainable_weights
         self.non_trainable: list[keras.Variable] = model.non_trainable_weights
@@ -44,8 +45,8 @@ class DerivedModel:
                     f"model: the random layer {layer.name} ({type(layer).__name__}) would draw "
                     "other numbers on other devices. Remove it, or use Dropout."
                 )
-            elif rewrite:
-                methods = rewrites.replacements(layer)
+            elif rewrites:
+                methods = rewrites(layer)
             for name, method in methods.items():
                 setattr(layer, name, method)
 
@@ -80,7 +81,10 @@ class DerivedModel:
     def _dropout(self, layer: layers.Dropout, inputs: Tensor, training: bool = False) -> Tensor:
         if not training or layer.rate == 0:
             return inputs
-        wanted = layer.noise_shape or [None] * len(inputs.shape)
+        if type(layer) is layers.Dropout:
+            wanted = layer.noise_shape or [None] * len(inputs.shape)
+        else:
+            wanted = [None, *layer._get_noise_shape(inputs)[1:]]
         if len(wanted) != len(inputs.shape) or wanted[0] is not None:
             raise InputError(
                 f"model: the noise_shape of {layer.name} must start with None and have one entry "

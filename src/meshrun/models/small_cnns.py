@@ -64,13 +64,15 @@ def compact_cnn(
     from keras import layers
 
     stack = []
-    for name, filters, size in [("conv_1", width, 5), ("conv_2", 2 * width, 3)]:
-        stack += [
-            layers.Conv2D(filters, size, padding="same", use_bias=False, name=name),
-            layers.MaxPooling2D(2),
-            layers.BatchNormalization(momentum=_MOMENTUM, name=f"{name}_norm"),
-            layers.ReLU(),
-        ]
+    for name, filters, size, pooled in [
+        ("conv_1", width, 5, True),
+        ("conv_2", 2 * width, 3, True),
+        ("conv_3", 4 * width, 3, False),
+    ]:
+        padding = "same" if pooled else "valid"
+        stack += [layers.Conv2D(filters, size, padding=padding, use_bias=False, name=name)]
+        stack += [layers.MaxPooling2D(2)] if pooled else []
+        stack += [layers.BatchNormalization(momentum=_MOMENTUM, name=f"{name}_norm"), layers.ReLU()]
     stack += [
         layers.Flatten(),
         layers.Dense(hidden, use_bias=False, name="hidden"),

@@ -77,8 +77,8 @@ def _draw_confusion(counts: Counter[tuple[int, int]], classes: list[str], path: 
             count = matrix[row, column]
             colour = "white" if shade(count) > 0.6 else "black"
             axes.text(column, row, str(count), ha="center", va="center", color=colour, size=8)
-        slanted = {"rotation": 45, "ha": "right"} if max(map(len, names)) > 3 else {}
-        axes.set_xticks(range(len(drawn)), names, **slanted)
+        angle, anchor = (45, "right") if max(map(len, names)) > 3 else (0, "center")
+        axes.set_xticks(range(len(drawn)), names, rotation=angle, ha=anchor)
         axes.set_yticks(range(len(drawn)), names)
         part = f": the {len(drawn)} most confused classes" if len(drawn) < len(classes) else ""
         axes.set(xlabel="predicted", ylabel="actual", title=f"Test split{part}")

@@ -73,7 +73,7 @@ def _load(deployment: Deployment, parameters: Mapping[str, Any]) -> Any:
     from prefect.flows import load_flow_from_entrypoint
 
     try:
-        flow = load_flow_from_entrypoint(deployment.entrypoint, use_placeholder_flow=False)
+        flow: Any = load_flow_from_entrypoint(deployment.entrypoint, use_placeholder_flow=False)
     except Exception as error:  # anything, since it is the user's code
         cause = error.__cause__ or error
         raise InputError(

@@ -16,7 +16,7 @@ from meshrun.training.scoring import Scorer
 
 def evaluate(engine: Engine, folder: RunFolder, data: PreparedData) -> dict[str, float]:
     plan, test = folder.read_plan(), data.split("test")
-    model = DerivedModel(keras.saving.load_model(folder.model), rewrite=False)
+    model = DerivedModel(keras.saving.load_model(folder.model))
     state = Placement(engine, plan, model).place(keras.ops.convert_to_numpy)
 
     started = time.perf_counter()

@@ -35,8 +35,7 @@ class Trainer:
         total = self._steps_per_epoch * config["epochs"]
         self._last_step = min(total, config["stop_at_step"] or total)
         self._build = partial(building.build, config["model"], data.image_shape, len(data.classes))
-        rewrite = config["rewrites"] and self._plan.accelerator == "cpu"
-        self._model = DerivedModel(self._build(), rewrite=rewrite)
+        self._model = DerivedModel(self._build(), engine.rewrites if config["rewrites"] else None)
         self._program = ClassifierProgram(
             self._model, config["optimizer"], config["label_smoothing"]
         )

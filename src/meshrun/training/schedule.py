@@ -15,7 +15,7 @@ def rate_factor(
         epoch = steps_done / steps_per_epoch
         return float(schedule["decay"] ** (math.floor(epoch) if schedule["staircase"] else epoch))
     total = steps_per_epoch * epochs
-    warmup = math.floor(schedule["warmup"] * total)
+    warmup: int = math.floor(schedule["warmup"] * total)
     if steps_done < warmup:
         return (steps_done + 1) / (warmup + 1)
     fallen = (steps_done - warmup) / (total - warmup)

@@ -1,0 +1,1 @@
+"""Measurements, run by `make bench` and `make bench-accuracy`. docs/performance.md has them."""

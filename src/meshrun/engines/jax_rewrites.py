@@ -1,0 +1,119 @@
+"""Faster forms of the same maths, for XLA on a CPU. Each looks only at a layer's settings."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+from jax import Array
+from keras import layers
+
+Pair = tuple[int, int]
+
+
+def replacements(layer: keras.Layer) -> dict[str, Callable[..., Any]]:
+    """The methods of `layer` that have a faster form, by name."""
+    if getattr(layer, "data_format", None) != "channels_last":
+        return {}
+    if type(layer) is layers.Conv2D and (conv := _faster_conv(layer)):
+        return {"convolution_op": lambda x, kernel: conv(x, keras.ops.convert_to_tensor(kernel))}
+    if (
+        type(layer) is layers.MaxPooling2D
+        and layer.strides == layer.pool_size
+        and layer.padding == "valid"
+        and math.prod(layer.pool_size) <= 16
+    ):
+        return {"call": partial(max_pool, layer.pool_size)}
+    return {}
+
+
+def _faster_conv(layer: layers.Conv2D) -> Callable[[Array, Array], Array] | None:
+    if layer.groups != 1 or layer.dilation_rate != (1, 1) or not layer.built:
+        return None
+    if layer.strides == (1, 1):
+        thin = layer.kernel.shape[2] == 1 and math.prod(layer.kernel_size) <= 25
+        return partial(grey_conv, layer.padding) if thin else None
+    if any(size % stride for size, stride in zip(layer.kernel_size, layer.strides, strict=True)):
+        return None  # the kernel would need padding with zeros, and the work would grow
+    return partial(strided_conv, layer.strides, layer.padding)
+
+
+def grey_conv(padding: str, x: Array, kernel: Array) -> Array:
+    """One input channel leaves XLA's vector lanes empty, so make each window the channels.
+
+    With more channels, copying the windows costs more than it saves.
+    """
+    height, width, _, filters = kernel.shape
+    if padding == "same":
+        x = jnp.pad(
+            x, [(0, 0), *(((size - 1) // 2, size // 2) for size in (height, width)), (0, 0)]
+        )
+    rows, columns = x.shape[1] - height + 1, x.shape[2] - width + 1
+    shifted = [x[:, i : i + rows, j : j + columns] for i in range(height) for j in range(width)]
+    return jnp.concatenate(shifted, axis=-1) @ kernel.reshape(-1, filters)
+
+
+def _conv(strides: Pair, padding: str, x: Array, kernel: Array) -> Array:
+    layout = ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=layout)
+
+
+def _folded_conv(strides: Pair, padding: str, x: Array, kernel: Array) -> Array:
+    """Fold each stride-sized block of pixels into channels, and convolve with stride 1."""
+    pads, blocks = [], []
+    for length, size, stride in zip(x.shape[1:3], kernel.shape[:2], strides, strict=True):
+        outputs = -(-length // stride) if padding == "same" else (length - size) // stride + 1
+        covered = (outputs - 1) * stride + size
+        extra = max(0, covered - length)
+        pads.append((extra // 2, extra - extra // 2))
+        blocks.append(covered // stride)
+    (rows, columns), (down, across) = blocks, strides
+    x = jnp.pad(x, [(0, 0), *pads, (0, 0)])[:, : rows * down, : columns * across]
+    x = x.reshape(len(x), rows, down, columns, -1).swapaxes(2, 3).reshape(len(x), rows, columns, -1)
+    height, width, filters = kernel.shape[0] // down, kernel.shape[1] // across, kernel.shape[3]
+    kernel = kernel.reshape(height, down, width, -1, filters).swapaxes(1, 2)
+    return _conv((1, 1), "valid", x, kernel.reshape(height, width, -1, filters))
+
+
+def strided_conv(strides: Pair, padding: str, x: Array, kernel: Array) -> Array:
+    """The folded form for the output and the input's gradient, where a stride makes XLA multiply
+    by zeros; the plain form for the kernel's gradient, which is faster that way."""
+    folded, plain = (partial(form, strides, padding) for form in (_folded_conv, _conv))
+
+    def backward(inputs: tuple[Array, Array], upstream: Array) -> tuple[Array, Array]:
+        return jax.vjp(folded, *inputs)[1](upstream)[0], jax.vjp(plain, *inputs)[1](upstream)[1]
+
+    conv = jax.custom_vjp(lambda x, kernel: folded(x, kernel))
+    conv.defvjp(lambda *inputs: (folded(*inputs), inputs), backward)
+    return conv(x, kernel)
+
+
+def max_pool(window: Pair, x: Array) -> Array:
+    """Windows that do not overlap, without XLA's slow select-and-scatter in the gradient.
+
+    As in the plain layer, the gradient of a tie goes to its first pixel.
+    """
+    down, across = window
+    rows, columns = x.shape[1] // down, x.shape[2] // across
+    places = np.arange(down * across, dtype="int8").reshape(down, 1, across, 1)
+
+    def forward(windows: Array) -> tuple[Array, Array]:
+        best = windows[:, :, 0, :, 0]
+        winner = jnp.zeros_like(best, "int8")
+        for place in range(1, down * across):
+            pixel = windows[:, :, place // across, :, place % across]
+            winner = jnp.where(pixel > best, place, winner)
+            best = jnp.maximum(pixel, best)
+        return best, winner
+
+    def backward(winner: Array, upstream: Array) -> tuple[Array]:
+        return (jnp.where(winner[:, :, None, :, None] == places, upstream[:, :, None, :, None], 0),)
+
+    pool = jax.custom_vjp(lambda windows: forward(windows)[0])
+    pool.defvjp(forward, backward)
+    x = x[:, : rows * down, : columns * across]
+    return pool(x.reshape(len(x), rows, down, columns, across, -1))

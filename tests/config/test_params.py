@@ -1,0 +1,137 @@
+import pytest
+
+import meshrun
+from tests.workspaces import PARAMS, REPOSITORY
+
+
+def mistake(*arguments):
+    with pytest.raises(meshrun.InputError) as caught:
+        meshrun.load(*arguments)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("override", "fragments"),
+    [
+        ("epoch=2", ["experiments.mnist.epoch:", "Did you mean 'epochs'"]),
+        ("optimizer.learning_rat=1", ["optimizer.learning_rat:", "Did you mean 'learning_rate'"]),
+        ("optimizer.name=adamm", ["unknown optimizer", "Did you mean 'adam'"]),
+        ("optimizer={name: sgd, beta_1: 0.5}", ["optimizer.beta_1", "momentum"]),
+        ("optimizer={learning_rate: 1}", ["optimizer", "the key 'name'"]),
+        ("schedule.name=cosin", ["Did you mean 'cosine'"]),
+        ("model.name=shared_cnn", ["model.name", "Did you mean 'sharded_cnn'"]),
+        ("model.widht=3", ["model.widht", "Did you mean 'width'"]),
+        ("model.width=wide", ["model.width", "'wide'"]),
+        ("dataset=digit", ["experiments.mnist.dataset", "Did you mean 'digits'"]),
+        ("engine=jacks", ["Did you mean 'jax'"]),
+        ("batch_size=0", ["batch_size", "greater than or equal to 1"]),
+        ("batch_size=true", ["batch_size", "should be a number"]),
+        ("batch_size=1.5", ["batch_size", "integer"]),
+        ("optimizer.learning_rate=.nan", ["learning_rate", "finite"]),
+        ("devices=0", ["devices", "auto or a whole number"]),
+        ("mesh={data: -1, model: -1}", ["mesh", "at most one -1"]),
+        ("mesh={x: 2}", ["batch_axes", "unknown mesh axis 'data'"]),
+        ("sharding=[{match: '(', spec: []}]", ["sharding.0.match", "regular expression"]),
+        ("sharding=[{mach: a, spec: []}]", ["sharding.0.mach", "Did you mean 'match'"]),
+        ("sharding=[{match: a, spec: [1]}]", ["sharding.0.spec", "an axis"]),
+        ("sharding=zero", ["sharding", "fsdp"]),
+        ("epochs.x=1", ["epochs is not a map"]),
+        ("epochs", ["should be KEY=VALUE"]),
+        ("mesh={data", ["the value of mesh", "broken YAML"]),
+    ],
+)
+def test_a_mistake_names_the_key_and_the_remedy(bare, override, fragments):
+    message = mistake("mnist", [override])
+    assert all(fragment in message for fragment in fragments), message
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "fragments"),
+    [
+        ("    epochs: 2\n", "    epochs: 2\n    epochs: 3\n", ["line 11", "'epochs' is repeated"]),
+        ("    epochs: 2", "\tepochs: 2", ["params.yaml, line 10", "tabs"]),
+        ("hidden: 32}", "hidden: 32", ["params.yaml, line 9", "starts on line 8"]),
+        ("experiments:", "experiment:", ["Did you mean 'experiments'"]),
+        ("mnist-5k}", "mnist5k}", ["datasets.digits.source", "Did you mean 'mnist-5k'"]),
+        ("mnist-5k}", "mnist-5k, validaton: 0.2}", ["Did you mean 'validation'"]),
+        ("mnist-5k}", "mnist-5k, validation: 1e-9}", ["validation split empty"]),
+        ("  tiny:", "  ../up; rm:", ["rename '../up; rm'"]),
+        ("    epochs: 2", "    batch_size_per_device: 2", ["not both"]),
+        ("    dataset: digits\n", "", ["experiments.mnist.dataset", "required"]),
+        ("epochs: 2", "epochs: !!python/name:os.system", ["line 10"]),
+        (PARAMS, "", ["params.yaml", "should be a map"]),
+    ],
+)
+def test_a_mistake_in_the_file_is_located(bare, old, new, fragments):
+    bare.params.write_text(PARAMS.replace(old, new))
+    message = mistake("mnist")
+    assert all(fragment in message for fragment in fragments), message
+
+
+def test_an_unknown_experiment_gets_the_nearest(bare):
+    assert "Did you mean 'mnist'" in mistake("minst")
+
+
+def test_a_mistake_in_one_experiment_does_not_stop_another(bare):
+    bare.params.write_text(PARAMS.replace("batch_size: 24", "batch_sise: 24"))
+    assert meshrun.load("mnist").config.batch_size == 64
+
+
+def test_a_bom_crlf_and_exponents_are_ordinary_yaml(bare):
+    clean = meshrun.load("mnist").config
+    saved = PARAMS.replace("learning_rate: 0.01", "learning_rate: 1e-2").replace("\n", "\r\n")
+    bare.params.write_bytes(saved.encode("utf-8-sig"))
+    assert meshrun.load("mnist").config == clean
+    assert clean.optimizer.learning_rate == 0.01
+
+
+def test_another_encoding_is_named(bare):
+    bare.params.write_bytes(PARAMS.encode("utf-16"))
+    assert "Save the file as UTF-8" in mistake("mnist")
+
+
+def test_a_dotted_key_sets_one_value_and_a_map_replaces_the_map(bare):
+    dotted = meshrun.load("mnist", ["optimizer.learning_rate=1e-3"]).config.optimizer
+    whole = meshrun.load("mnist", {"optimizer": {"name": "adamw"}}).config.optimizer
+    assert (dotted.learning_rate, dotted.beta_1, whole.beta_1) == (0.001, 0.8, 0.9)
+
+
+def test_a_dotted_key_adds_to_a_section_that_the_file_leaves_to_its_default(bare):
+    bare.params.write_text(PARAMS.replace("    optimizer: {name: sgd", "    # {name: sgd"))
+    config = meshrun.load("tiny", ["mesh.model=2", "optimizer.learning_rate=0.5"]).config
+    assert config.mesh == {"data": -1, "model": 2}
+    assert (config.optimizer.name, config.optimizer.learning_rate) == ("adam", 0.5)
+
+
+def test_an_override_displaces_the_keys_that_it_makes_meaningless(bare):
+    config = meshrun.load("mnist", ["optimizer.name=sgd", "batch_size_per_device=8"]).config
+    assert (config.optimizer.name, config.optimizer.learning_rate) == ("sgd", 0.01)
+    assert (config.batch_size, config.batch_size_per_device) == (None, 8)
+
+
+def test_the_workspace_is_found_from_a_folder_inside_it(bare, monkeypatch):
+    (bare.root / "notes").mkdir()
+    monkeypatch.chdir("notes")
+    assert meshrun.Workspace.find() == bare
+
+
+def test_every_shipped_experiment_loads():
+    from meshrun.config.params import Params
+
+    shipped = meshrun.Workspace(REPOSITORY)
+    names = Params.read(shipped).experiments
+    assert {meshrun.load(name, workspace=shipped).name for name in names} >= {
+        "mnist",
+        "mnist-sharded",
+    }
+
+
+def test_the_reference_has_every_key():
+    from meshrun.config.experiment import KINDS, Experiment
+    from meshrun.data.sources import SOURCES
+    from meshrun.models import MODELS
+
+    reference = (REPOSITORY / "docs/params.md").read_text()
+    kinds = SOURCES | KINDS["optimizer"] | KINDS["schedule"]
+    keys = {key for section in [Experiment, *kinds.values()] for key in section.model_fields}
+    assert {word for word in {*keys, *kinds, *MODELS} if f"`{word}`" not in reference} == set()

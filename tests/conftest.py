@@ -1,0 +1,50 @@
+"""Keeps every test on this machine, and away from the developer's own servers."""
+
+import os
+
+import pytest
+from hypothesis import settings
+
+import meshrun  # noqa: F401 - switches third-party telemetry off
+from meshrun.config.workspace import Workspace
+from tests import workspaces
+
+for name in list(os.environ):
+    configures_a_service = name.startswith(("MESHRUN_", "MLFLOW_", "PREFECT_", "DVC_"))
+    if configures_a_service and not any(word in name for word in ("TELEMETRY", "ANALYTICS")):
+        del os.environ[name]
+os.environ.update(
+    MESHRUN_OFFLINE="1",
+    KERAS_BACKEND="jax",
+    JAX_PLATFORMS="cpu",
+    CUDA_VISIBLE_DEVICES="",
+    NO_GCE_CHECK="true",
+    TPU_SKIP_MDS_QUERY="1",
+    NO_PROXY="127.0.0.1",
+    PATH=f"{workspaces.BIN}{os.pathsep}{os.environ['PATH']}",
+)
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def bare(tmp_path, monkeypatch):
+    """A workspace with only a params.yaml, as the current folder."""
+    (tmp_path / "params.yaml").write_text(workspaces.PARAMS)
+    monkeypatch.chdir(tmp_path)
+    return Workspace(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def new_workspace(tmp_path_factory):
+    return workspaces.Factory(tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def mesh_of_eight(tmp_path_factory):
+    """Eight virtual CPU devices for JAX in this process."""
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 8)
+    return jax.devices()

@@ -1,0 +1,103 @@
+import json
+import re
+import sys
+
+import pytest
+
+from tests.workspaces import Shell, read, wait_for
+
+
+def stages_run(shell, *arguments):
+    return re.findall(r"Running stage '(.*)'", shell.run("dvc", "repro", *arguments).stdout)
+
+
+def test_repro_runs_only_what_changed(new_workspace):
+    shell = new_workspace()
+    prepared = shell.json("prepare", "digits")
+    images = shell.root / "data/experiments/mnist/train-images.npy"
+    written = images.stat().st_mtime_ns
+
+    assert stages_run(shell) == ["train@mnist", "evaluate@mnist"]
+    assert stages_run(shell) == []
+    metrics = read(shell.root / "outputs/mnist/metrics.json")
+    (folder,) = (shell.root / "runs").iterdir()
+    run = shell.mlflow_run(folder)
+    assert run.info.status == "FINISHED"
+    assert run.data.metrics["test_accuracy"] == metrics["test_accuracy"] > 0.93
+    assert run.data.tags["dvc_hash"] == prepared["dvc_hash"]
+    shell.run("git", "add", "--all")
+    shell.run("git", "commit", "--message=First result")
+
+    shell.edit("learning_rate: 0.01, beta_1", "learning_rate: 1e-4, beta_1")
+    assert stages_run(shell) == ["train@mnist", "evaluate@mnist"]
+    assert images.stat().st_mtime_ns == written
+    change = json.loads(shell.run("dvc", "metrics", "diff", "--json").stdout)
+    assert change["outputs/mnist/metrics.json"]["test_accuracy"]["diff"] < 0
+    shell.run("dvc", "plots", "show")
+    page = (shell.root / "dvc_plots/index.html").read_text()
+    assert all(name in page for name in ("loss.json", "epochs.json", "confusion.json"))
+
+
+def test_a_data_set_outside_the_list_is_tracked_and_then_reused_by_a_stage(new_workspace):
+    shell = new_workspace()
+    prepared = shell.json("prepare", "shapes")
+    assert prepared["dvc_hash"] in (shell.root / "data/datasets/shapes.dvc").read_text()
+
+    shell.edit("repro: [mnist]", "repro: [mnist, tiny]")
+    assert "already prepared" in shell.run("dvc", "repro", "prepare@tiny").stderr
+    assert prepared["dvc_hash"] in (shell.root / "dvc.lock").read_text()
+
+
+@pytest.mark.heavy
+def test_data_is_tracked_though_params_has_no_list(new_workspace):
+    shell = new_workspace()
+    shell.edit("repro: [mnist]\n", "")
+    prepared = shell.json("prepare", "digits")
+    assert prepared["dvc_hash"] in (shell.root / "data/datasets/digits.dvc").read_text()
+
+
+@pytest.mark.heavy
+def test_preparing_queues_behind_another_dvc_command(new_workspace):
+    shell = new_workspace()
+    hold = "import dvc.repo, time\nwith dvc.repo.Repo().lock: print(flush=True); time.sleep(600)"
+    log = shell.root.parent / f"{shell.root.name}-background.log"
+    with shell.start(sys.executable, "-c", hold) as holder:
+        holder.stdout.readline()
+        with shell.start("meshrun", "prepare", "digits") as waiting:
+            wait_for(lambda: "Waiting for another DVC command" in log.read_text())
+            holder.terminate()
+            assert waiting.wait() == 0
+    assert stages_run(shell, "prepare@mnist") == []
+
+
+@pytest.mark.heavy
+def test_experiments_run_in_the_workspace_and_in_a_temporary_copy(new_workspace):
+    shell = new_workspace()
+    key = "experiments.mnist.optimizer.learning_rate"
+    shell.run("dvc", "exp", "run", "--name", "here", "-S", f"{key}=1e-5")
+    shell.run("dvc", "exp", "run", "--name", "aside", "--temp", "-S", f"{key}=0.02")
+    runs = [shell.mlflow_run(folder).data for folder in (shell.root / "runs").iterdir()]
+    rates = {run.tags["dvc_experiment"]: run.params["optimizer.learning_rate"] for run in runs}
+    assert rates == {"here": "1e-05", "aside": "0.02"}
+    assert "test_accuracy" in shell.run("dvc", "exp", "show", "--csv").stdout
+
+
+@pytest.mark.heavy
+def test_a_fresh_clone_pulls_a_listed_experiment_and_evaluates_it(new_workspace, tmp_path):
+    shell = new_workspace()
+    shell.edit("repro: [mnist]", "repro: [tiny]")
+    assert stages_run(shell) == ["prepare@tiny", "train@tiny", "evaluate@tiny"]
+    assert "already prepared" in shell.run("meshrun", "prepare", "shapes").stderr
+    shell.run("dvc", "remote", "add", "--default", "store", tmp_path / "remote")
+    shell.run("dvc", "push")
+    shell.run("git", "add", "--all")
+    shell.run("git", "commit", "--message=Result")
+    shell.run("git", "clone", ".", tmp_path / "clone")
+
+    clone = Shell(tmp_path / "clone")
+    clone.run("dvc", "pull")
+    assert stages_run(clone) == []
+    assert stages_run(clone, "--force", "--single-item", "evaluate@tiny") == ["evaluate@tiny"]
+    (folder,) = (clone.root / "runs").iterdir()
+    expected = read(shell.root / "outputs/tiny/metrics.json")
+    assert clone.mlflow_run(folder).data.metrics.items() >= expected.items()

@@ -1,0 +1,62 @@
+"""meshrun as a user installs it, away from this checkout."""
+
+import os
+import shutil
+import sys
+
+import pytest
+
+from tests.workspaces import PARAMS, REPOSITORY, Shell, read
+
+pytestmark = pytest.mark.heavy
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    """A git repository of the working tree, a wheel built from it, and the locked versions."""
+    shell = Shell(tmp_path_factory.mktemp("sources"))
+    listed = Shell(REPOSITORY).run(
+        "git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"
+    )
+    for name in filter(None, listed.stdout.split("\0")):
+        if (REPOSITORY / name).exists():
+            (shell.root / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(REPOSITORY / name, shell.root / name)
+    shell.run("git", "init")
+    shell.run("git", "add", "--all")
+    shell.run("git", "-c", "user.name=Test", "-c", "user.email=t@localhost", "commit", "-m", "All")
+    shell.run("uv", "build")
+    shell.run("uv", "export", "--frozen", "--no-hashes", "--no-emit-project", "-o", "locked.txt")
+    return shell.root
+
+
+def install(requirement, sources, folder):
+    shell = Shell(folder)
+    shell.run("uv", "venv", "--python", sys.executable, "venv")
+    python, locked = folder / "venv/bin/python", sources / "locked.txt"
+    shell.run("uv", "pip", "install", "--python", python, "-c", locked, requirement)
+    # Bytecode is not compiled ahead, so it must be allowed to be written.
+    env = {
+        "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONDONTWRITEBYTECODE": "",
+    }
+    where = Shell(folder, **env).run("python", "-c", "import meshrun; print(meshrun.__file__)")
+    assert where.stdout.startswith(str(folder))
+    Shell(folder, **env).run("meshrun", "init", "ws")
+    return Shell(folder / "ws", **env)
+
+
+def test_from_a_wheel_the_flow_and_dvc_work(sources, tmp_path):
+    (wheel,) = sources.glob("dist/*.whl")
+    shell = install(wheel, sources, tmp_path)
+    (shell.root / "params.yaml").write_text(PARAMS)
+    result = shell.json("run", "train-mnist")
+    assert "Running stage 'prepare" not in shell.run("dvc", "repro").stdout
+    metrics = read(shell.root / "outputs/mnist/metrics.json")
+    assert metrics["test_accuracy"] == result["test_accuracy"] > 0.93
+
+
+def test_from_a_git_url_init_makes_the_same_workspace(sources, tmp_path):
+    shell = install(f"meshrun @ git+{sources.as_uri()}", sources, tmp_path)
+    for name in ("params.yaml", "dvc.yaml", "prefect.yaml", "flows/train.py", "tasks/steps.py"):
+        assert (shell.root / name).read_bytes() == (REPOSITORY / name).read_bytes()

@@ -1,0 +1,146 @@
+"""The flows, against the servers that `meshrun up` starts."""
+
+import json
+import re
+import signal
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from tests.workspaces import SHARED_DATA, all_gone, descendants, events, needs_mnist, read, wait_for
+
+TASKS = ["download", "prepare", "detect hardware", "plan", "train", "evaluate"]
+
+
+@pytest.fixture(scope="module")
+def up(new_workspace, tmp_path_factory):
+    shell = new_workspace()
+    with shell.start("meshrun", "up", "--prefect-port=0", "--mlflow-port=0", "--json") as process:
+        served = json.loads("".join(iter(process.stdout.readline, "}\n")) + "}")
+        # The second terminal knows nothing of the server. This only spares the developer's home.
+        shell.env["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect-home"))
+
+        def find(kind, flow_run, **query):
+            query |= {"flow_runs": {"id": {"any_": [flow_run]}}}
+            if kind in ("logs", "artifacts"):
+                query = {kind: {"flow_run_id": {"any_": [flow_run]}}}
+            url = f"{served['prefect_url']}/api/{kind}/filter"
+            return httpx.post(url, json=query, timeout=60).raise_for_status().json()
+
+        yield SimpleNamespace(shell=shell, find=find, **served)
+        family = descendants(process)
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 0
+    assert all_gone(family)
+    assert not (shell.root / "prefect.toml").exists()
+
+
+def deploy(up, *arguments, status=0):
+    done = up.shell.run("prefect", "deployment", "run", *arguments, status=status)
+    return re.search(r"UUID: (\S+)", done.stdout)[1]
+
+
+def folder_of(up, flow_run):
+    for record in up.shell.root.glob("runs/*/run.json"):
+        if read(record)["tags"]["prefect_flow_run_id"] == flow_run:
+            return record.parent
+    return None
+
+
+def finished_tasks(up, flow_run, count):
+    def all_in():
+        tasks = up.find("task_runs", flow_run, sort="EXPECTED_START_TIME_ASC")
+        return len(tasks) == count and all(task["end_time"] for task in tasks) and tasks
+
+    return wait_for(all_in, 60)
+
+
+def test_the_preset_runs_from_a_second_terminal_and_links_to_mlflow(up):
+    flow_run = deploy(up, "train-mnist/default", "--watch", "--watch-interval=1")
+    tasks = finished_tasks(up, flow_run, 6)
+    assert [task["name"].rpartition("-")[0] for task in tasks] == TASKS
+    assert {task["state_type"] for task in tasks} == {"COMPLETED"}
+    assert any("images/s" in line["message"] for line in up.find("logs", flow_run))
+
+    result = read(folder_of(up, flow_run) / "result.json")
+    assert result["test_accuracy"] > 0.93
+    (link,) = up.find("artifacts", flow_run)
+    assert f"{up.mlflow_url}/#/experiments/1/runs/{result['mlflow_run_id']}" in link["data"]
+    query = {"run_id": result["mlflow_run_id"], "path": "plan.png"}
+    assert httpx.get(f"{up.mlflow_url}/get-artifact", params=query).content.startswith(b"\x89PNG")
+
+
+def test_a_second_up_is_refused(up):
+    assert "already running" in up.shell.run("meshrun", "up", status=2).stderr
+
+
+def test_a_port_in_use_is_named_with_its_flag(up, new_workspace):
+    port = up.prefect_url.rpartition(":")[2]
+    done = new_workspace().run("meshrun", "up", f"--prefect-port={port}", status=2)
+    assert f"port {port}" in done.stderr
+    assert "--prefect-port" in done.stderr
+
+
+def test_a_mistake_found_inside_a_flow_exits_2_without_a_traceback(up):
+    rule = "sharding=[{match: nothing, spec: []}]"
+    done = up.shell.run("meshrun", "run", "train-mnist", "--set", rule, status=2)
+    assert done.stderr.count("matches no variable") == 1
+    assert "Traceback" not in done.stderr
+    assert "temporary Prefect server" not in done.stderr
+
+
+@pytest.mark.heavy
+def test_any_experiment_runs_with_overrides_and_gives_the_clis_weights(up):
+    parameters = ["-p", "experiment=tiny", "-p", 'overrides={"optimizer.learning_rate": 0.02}']
+    flow_run = deploy(up, "train/default", *parameters, "--watch", "--watch-interval=1")
+    direct = up.shell.json("train", "tiny", "--set", "optimizer.learning_rate=0.02", "--out", "cli")
+    result = read(folder_of(up, flow_run) / "result.json")
+    assert result["weights_sha256"] == direct["weights_sha256"]
+
+
+@pytest.mark.heavy
+def test_cancelling_kills_the_run(up):
+    flow_run = deploy(up, "train/default", "-p", 'overrides={"epochs": 999}')
+    folder = wait_for(lambda: folder_of(up, flow_run))
+    wait_for(lambda: events(folder, "step") and (folder / "mlflow.json").exists())
+    up.shell.run("prefect", "flow-run", "cancel", flow_run)
+    wait_for(lambda: up.shell.mlflow_run(folder).info.status == "KILLED")
+    assert "cancellation in Prefect" in up.shell.mlflow_run(folder).data.tags["reason"]
+    wait_for(lambda: up.find("flow_runs", flow_run)[0]["state_type"] == "CANCELLED")
+
+
+@pytest.mark.heavy
+def test_a_download_is_retried_only_where_that_can_help(up):
+    from meshrun.services.servers import free_port
+
+    up.shell.edit("datasets:\n", "datasets:\n  far: {source: mnist}\n")
+    command = ["meshrun", "run", "train", "--set", "dataset=far"]
+    assert "Retry" not in up.shell.run(*command, status=2).stderr
+    closed = f"http://127.0.0.1:{free_port()}"
+    assert "Retry 3/3" in up.shell.run(*command, status=1, MESHRUN_MIRROR=closed).stderr
+
+
+@pytest.mark.heavy
+def test_without_a_mirror_the_demo_says_so_and_labels_the_run(new_workspace):
+    shell = new_workspace(params=None)
+    done = shell.run("meshrun", "demo")
+    assert "No MNIST mirror answered" in done.stderr
+    assert all(word in done.stderr for word in ("Hardware:", "Plan:", "images/s"))
+    assert all(word in done.stdout for word in ("mnist-5k", "Accuracy", "meshrun up", "/runs/"))
+    (folder,) = (shell.root / "runs").iterdir()
+    run = shell.mlflow_run(folder)
+    assert run.data.params["dataset"] == run.data.tags["dataset"] == "mnist-5k"
+    assert run.info.run_name.startswith("mnist-5k")
+    # Nothing but the demo substitutes a data set.
+    assert "MESHRUN_MIRROR" in shell.run("meshrun", "train", "mnist", status=2).stderr
+
+
+@pytest.mark.heavy
+@needs_mnist
+def test_a_damaged_mirror_does_not_send_the_demo_to_other_data(new_workspace, tmp_path):
+    name = "mnist/train-images-idx3-ubyte.gz"
+    (tmp_path / "mnist").mkdir()
+    (tmp_path / name).write_bytes((SHARED_DATA / name).read_bytes()[:-999])
+    done = new_workspace(params=None).run("meshrun", "demo", status=2, MESHRUN_MIRROR=str(tmp_path))
+    assert f"{name} is truncated or altered" in done.stderr

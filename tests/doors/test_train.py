@@ -1,0 +1,176 @@
+"""`meshrun train`, with real workers and a real MLflow store."""
+
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.workspaces import SHARED_DATA, all_gone, descendants, events, needs_mnist, read, wait_for
+
+
+@pytest.fixture(scope="module")
+def shell(new_workspace):
+    return new_workspace()
+
+
+@pytest.fixture(scope="module")
+def result(shell):
+    return shell.json("train", "mnist", "--out", "first")
+
+
+def test_the_model_learns_real_digits(result):
+    assert result["test_accuracy"] > 0.93
+    assert result["validation_accuracy"] > 0.93
+
+
+def test_the_run_folder_has_the_result_and_every_step(shell, result):
+    folder = shell.root / "first"
+    assert read(folder / "result.json") == result
+    assert (result["run_dir"], result["steps"], result["engine"]) == (str(folder), 112, "jax")
+    assert [event["step"] for event in events(folder, "step")] == list(range(1, 113))
+
+
+def test_mlflow_has_the_parameters_as_resolved_and_the_provenance(shell, result):
+    run = shell.mlflow().get_run(result["mlflow_run_id"])
+    devices = str(result["devices"])
+    assert run.info.status == "FINISHED"
+    assert run.data.params.items() >= {
+        ("optimizer.learning_rate", "0.01"),
+        ("optimizer.beta_2", "0.999"),
+        ("model.width", "8"),
+        ("dataset.source", "mnist-5k"),
+        ("accelerator", "cpu"),
+        ("devices", devices),
+        ("mesh.data", devices),
+    }
+    tags = run.data.tags
+    assert tags["mlflow.source.git.commit"] == shell.run("git", "rev-parse", "HEAD").stdout.strip()
+    assert f"md5: {tags['dvc_hash']}" in (shell.root / "dvc.lock").read_text()
+    assert tags["data_fingerprint"] == shell.json("prepare", "digits")["fingerprint"]
+    assert tags["hardware"].startswith("cpu: ")
+    assert tags["version.numpy"] == np.__version__
+
+
+def test_mlflow_has_the_figures_curves_and_pictures(shell, result):
+    client, run_id = shell.mlflow(), result["mlflow_run_id"]
+    figures = {name: value for name, value in result.items() if type(value) in (int, float)}
+    del figures["version"]
+    assert client.get_run(run_id).data.metrics.items() >= figures.items()
+
+    def curve(name):
+        return sorted(
+            (point.step, point.value) for point in client.get_metric_history(run_id, name)
+        )
+
+    steps = events(result["run_dir"], "step")
+    for name in ("loss", "learning_rate", "throughput"):
+        assert curve(name) == [(event["step"], event[name]) for event in steps if name in event]
+    for name in ("train_loss", "train_accuracy", "validation_loss", "validation_accuracy"):
+        assert [epoch for epoch, _ in curve(name)] == [1, 2]
+    artifacts = {artifact.path for artifact in client.list_artifacts(run_id)}
+    assert artifacts >= {"plan.json", "plan.png", "confusion_matrix.png", "mistakes.png"}
+
+
+def test_the_logged_model_gives_the_reported_accuracy_without_meshrun(shell, result):
+    script = """
+import os, sys
+sys.modules["meshrun"] = None
+del os.environ["KERAS_BACKEND"]
+import mlflow, numpy as np
+mlflow.set_tracking_uri("sqlite:///mlflow.db")
+uri = f"runs:/{sys.argv[1]}/model"
+model = mlflow.pyfunc.load_model(uri)
+assert model.metadata.signature.inputs.inputs[0].shape == (-1, 28, 28, 1)
+images, labels = (np.load(f"data/experiments/mnist/test-{x}.npy") for x in ("images", "labels"))
+probabilities = model.predict(images.astype("float32"))
+assert np.allclose(probabilities.sum(1), 1, atol=1e-5)
+assert mlflow.keras.load_model(uri).output_shape == (None, 10)
+print((probabilities.argmax(1) == labels).mean())
+"""
+    printed = shell.run(sys.executable, "-c", script, result["mlflow_run_id"]).stdout
+    assert float(printed) == result["test_accuracy"]
+
+
+def test_out_that_holds_another_run_is_refused_and_untouched(shell, result):
+    done = shell.run("meshrun", "train", "mnist", "--out", "first", status=2)
+    assert "holds another run" in done.stderr
+    assert read(shell.root / "first/result.json") == result
+
+
+def test_a_loss_that_turns_nan_fails_the_run_at_its_step(shell, result):
+    blow_up = "optimizer.learning_rate=1e30"
+    done = shell.run("meshrun", "train", "mnist", "--set", blow_up, "--out", "nan", status=1)
+    *sound, last = events(shell.root / "nan", "step")
+    assert last["loss"] is None
+    assert all(np.isfinite(event["loss"]) for event in sound)
+    assert f"at step {last['step']}." in done.stderr
+    assert "Traceback" not in done.stderr
+    run = shell.mlflow_run("nan")
+    assert run.info.status == "FAILED"
+    assert f"at step {last['step']}." in run.data.tags["reason"]
+    assert not (shell.root / "nan/model.keras").exists()
+
+
+@pytest.mark.parametrize(
+    "number",
+    [
+        signal.SIGINT,
+        pytest.param(signal.SIGTERM, marks=pytest.mark.heavy),
+        pytest.param(signal.SIGKILL, marks=pytest.mark.heavy),
+    ],
+    ids=lambda number: number.name,
+)
+def test_an_interrupted_run_is_killed_and_leaves_no_process(shell, result, number):
+    folder = shell.root / number.name
+    with shell.start(
+        "meshrun", "train", "mnist", "--set", "epochs=999", "--out", folder
+    ) as process:
+        wait_for(lambda: events(folder, "step"))
+        family = descendants(process)
+        process.send_signal(number)
+        assert process.wait() in (128 + number, -signal.SIGKILL)
+    wait_for(lambda: all_gone(family), 30)
+    if number == signal.SIGKILL:
+        shell.run("meshrun", "sync", folder)
+    run = shell.mlflow_run(folder)
+    assert run.info.status == "KILLED"
+    assert number.name in run.data.tags["reason"]
+
+
+@pytest.mark.heavy
+def test_a_worker_that_is_killed_fails_the_run(shell, result):
+    folder = shell.root / "lost"
+    with shell.start(
+        "meshrun", "train", "mnist", "--set", "epochs=999", "--out", folder
+    ) as process:
+        wait_for(lambda: events(folder, "step"))
+        descendants(process)[-1].kill()
+        assert process.wait() == 1
+    run = shell.mlflow_run(folder)
+    assert run.info.status == "FAILED"
+    assert "SIGKILL" in run.data.tags["reason"]
+
+
+@pytest.mark.heavy
+def test_the_same_run_twice_gives_the_same_weights_and_another_seed_does_not(shell, result):
+    assert shell.json("train", "mnist")["weights_sha256"] == result["weights_sha256"]
+    assert (
+        shell.json("train", "mnist", "--set", "seed=1")["weights_sha256"]
+        != result["weights_sha256"]
+    )
+
+
+@pytest.mark.heavy
+@needs_mnist
+def test_the_shipped_experiments_on_all_of_mnist(new_workspace):
+    shell = new_workspace(params=None)
+    shell.env["MESHRUN_MIRROR"] = str(SHARED_DATA)
+    assert shell.json("train", "mnist")["test_accuracy"] >= 0.99
+
+    sharded = shell.json("train", "mnist-sharded", "--set", "stop_at_step=60")
+    assert (sharded["devices"], sharded["steps"]) == (8, 60)
+    assert sharded["test_accuracy"] > 0.9
+    last = events(Path(sharded["run_dir"]), "step")[-1]
+    assert last["learning_rate"] == pytest.approx(0.01 * 0.6 ** (59 / (57000 // 192)))

@@ -1,0 +1,81 @@
+import jax
+import keras
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from keras import layers
+
+from meshrun.engines.jax_rewrites import replacements
+
+pytestmark = pytest.mark.usefixtures("mesh_of_eight")
+PADDINGS = st.sampled_from(["same", "valid"])
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+def assert_same_maths(layer, method, *inputs):
+    random = np.random.default_rng(0)
+
+    def outputs_and_gradients(function):
+        @jax.jit
+        def both(*inputs):
+            outputs, pull_back = jax.vjp(function, *inputs)
+            return outputs, *pull_back(
+                np.cos(np.arange(outputs.size, dtype="f")).reshape(outputs.shape)
+            )
+
+        return both(*arrays)
+
+    # Few distinct values, so that windows have ties.
+    arrays = [random.integers(-2, 3, shape).astype("float32") for shape in inputs]
+    plain = outputs_and_gradients(getattr(layer, method))
+    for expected, found in zip(
+        plain, outputs_and_gradients(replacements(layer)[method]), strict=True
+    ):
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def assert_same_conv(shape, *arguments):
+    layer = layers.Conv2D(3, *arguments, kernel_initializer="zeros")
+    layer.build(shape)
+    assert_same_maths(layer, "convolution_op", shape, layer.kernel.shape)
+
+
+@settings(max_examples=10)
+@given(size=pairs(9, 14), stride=pairs(2, 3), taps=pairs(1, 3), padding=PADDINGS)
+@example(size=(28, 28), stride=(2, 2), taps=(3, 3), padding="same")
+@example(size=(7, 9), stride=(1, 2), taps=(2, 1), padding="same")
+def test_strided_convolution(size, stride, taps, padding):
+    assert_same_conv((2, *size, 2), (stride[0] * taps[0], stride[1] * taps[1]), stride, padding)
+
+
+@settings(max_examples=8)
+@given(size=pairs(5, 9), kernel=pairs(1, 5), padding=PADDINGS)
+def test_grey_convolution(size, kernel, padding):
+    assert_same_conv((2, *size, 1), kernel, 1, padding)
+
+
+@settings(max_examples=8)
+@given(size=pairs(4, 11), window=pairs(1, 4))
+@example(size=(11, 11), window=(2, 2))
+def test_max_pooling_with_ties(size, window):
+    assert_same_maths(layers.MaxPooling2D(window), "call", (2, *size, 3))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: layers.Conv2D(4, 3, 2),
+        lambda: layers.Conv2D(4, 2, 2, groups=2),
+        lambda: layers.MaxPooling2D(3, 2),
+        lambda: layers.MaxPooling2D(2, padding="same"),
+        lambda: layers.MaxPooling2D(2, data_format="channels_first"),
+    ],
+)
+def test_other_settings_are_left_alone(make):
+    layer = make()
+    layer(keras.Input((8, 8, 4)))
+    assert replacements(layer) == {}

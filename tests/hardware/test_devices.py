@@ -1,0 +1,81 @@
+"""GPUs and TPUs are stand-ins here: a script named nvidia-smi, and a made-up /sys."""
+
+import os
+
+import pytest
+
+from meshrun import InputError, detect_hardware
+from meshrun.hardware.devices import find_devices
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+
+
+@pytest.fixture
+def two_gpus(tmp_path, monkeypatch):
+    listing = "0, GPU-aaa, 81559, NVIDIA H100\n1, GPU-bbb, 15360, Tesla T4"
+    write(tmp_path, {"nvidia-smi": f"#!/bin/sh\necho '{listing}'"})
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/pod/job",
+            "sys/fs/cgroup/pod/job/cpu.max": "max 100000",
+            "sys/fs/cgroup/pod/cpu.max": "250000 100000",
+            "sys/fs/cgroup/pod/job/memory.max": 10**8,
+        },
+        {
+            "proc/self/cgroup": "4:cpu,cpuacct:/docker/1\n3:memory:/docker/1",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": 300000,
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": 100000,
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": 10**8,
+        },
+    ],
+    ids=["v2", "v1"],
+)
+def test_cgroup_limits_bound_the_cpu(tmp_path, monkeypatch, files):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    write(tmp_path, files)
+    (cpu,) = find_devices(tmp_path)
+    assert (cpu.cores, cpu.memory_bytes) == (3, 10**8)
+
+
+@pytest.mark.parametrize(
+    ("visible", "names"),
+    [
+        (None, ["NVIDIA H100", "Tesla T4"]),
+        ("1", ["Tesla T4"]),
+        ("GPU-b,0", ["Tesla T4", "NVIDIA H100"]),
+        ("0,7,1", ["NVIDIA H100"]),
+        ("-1", []),
+        ("", []),
+    ],
+)
+def test_cuda_visible_devices_is_respected(two_gpus, monkeypatch, visible, names):
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert [device.name for device in find_devices() if device.kind == "gpu"] == names
+
+
+def test_tpus_are_told_from_googles_other_pci_devices(tmp_path):
+    for slot, device in enumerate(["0x0063", "0x0063", "0x0042"]):
+        write(tmp_path / f"sys/bus/pci/devices/{slot}", {"vendor": "0x1ae0", "device": device})
+    assert [device.name for device in find_devices(tmp_path)[:-1]] == ["TPU v5e"] * 2
+
+
+def test_a_gpu_without_its_plugin_is_explained(two_gpus, monkeypatch):
+    monkeypatch.setattr(
+        "meshrun.pipeline.detection.installed_version", lambda name: {"jax": "1"}.get(name)
+    )
+    hardware = detect_hardware()
+    assert hardware.choose("jax", "auto") == "cpu"
+    with pytest.raises(InputError, match=r"jax cannot use the GPU.*cuda"):
+        hardware.choose("jax", "gpu")

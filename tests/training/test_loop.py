@@ -1,0 +1,125 @@
+"""The loop itself, in this process, on virtual devices."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+
+import meshrun
+from meshrun.engines.jax import JaxEngine
+from meshrun.files import write_json
+from meshrun.models import building
+from meshrun.models.initial import initial_value
+from meshrun.pipeline.planning import fitting_layouts
+from meshrun.pipeline.provenance import describe_run
+from meshrun.sharding import rules
+from meshrun.sharding.plan import Variable
+from meshrun.training import worker
+from meshrun.training.batches import Epoch
+from meshrun.training.loop import Trainer
+from meshrun.training.run_folder import RunFolder
+from tests.workspaces import PARAMS, events
+
+TWO_D = (
+    "devices=8",
+    "mesh={data: -1, model: 4}",
+    "batch_axes=[data, model]",
+    "sharding=[{match: large_k/kernel, spec: [null, null, null, model]}]",
+)
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory, mesh_of_eight):
+    root = tmp_path_factory.mktemp("loop")
+    (root / "params.yaml").write_text(PARAMS)
+    return meshrun.Workspace(root)
+
+
+@pytest.fixture(scope="module")
+def data(workspace):
+    return meshrun.prepare(meshrun.load_dataset("shapes", workspace))
+
+
+@pytest.fixture(scope="module")
+def train(workspace, data, tmp_path_factory):
+    @functools.cache
+    def train(*overrides, engine=JaxEngine):
+        job = meshrun.load("tiny", ["epochs=3", *overrides], workspace)
+        hardware, config = meshrun.detect_hardware(), job.config
+        variables = [Variable(**v) for v in worker.describe(config.model, data.image_shape, 3)]
+        layouts = fitting_layouts(job, hardware)
+        plan = rules.resolve(layouts, config.sharding, variables, config.optimizer.slots)
+        folder = RunFolder(tmp_path_factory.mktemp("run"))
+        write_json(folder.plan, plan.to_json())
+        write_json(folder.record, describe_run(job, data, hardware, plan, {}))
+        Trainer(engine(plan), folder, data).train()
+        return folder.path
+
+    return train
+
+
+def losses(folder):
+    return [event["loss"] for event in events(folder, "step")]
+
+
+@pytest.mark.parametrize("placement", [TWO_D, ("devices=4", "sharding=fsdp", "rewrites=false")])
+def test_devices_and_sharding_do_not_change_the_answer(train, placement):
+    """With dropout and BatchNorm on."""
+    one, many = train("devices=1"), train(*placement)
+    assert len(losses(many)) == 21
+    assert losses(many)[0] == pytest.approx(losses(one)[0], rel=1e-5)
+    assert losses(many) == pytest.approx(losses(one), rel=2e-3)
+    assert losses(one)[-1] < losses(one)[0] / 5
+
+
+def test_the_loop_takes_the_steps_that_keras_fit_takes(train, data):
+    folder = train("devices=2", "model.dropout=0", "stop_at_step=5")
+    model = building.build({"name": "sharded_cnn", "dropout": 0}, data.image_shape, 3)
+    for variable in model.weights:
+        variable.assign(initial_value(variable, 0))
+    model.compile(
+        keras.optimizers.SGD(0.01, momentum=0.9), keras.losses.SparseCategoricalCrossentropy(True)
+    )
+    epoch = Epoch(data.split("train"), 24, seed=0, number=1)
+    expected = []
+    for step in range(1, 6):
+        model.reset_metrics()
+        expected.append(model.train_on_batch(*epoch.batch(step)[:2]))
+    assert losses(folder) == pytest.approx(expected, rel=1e-4)
+    saved = keras.saving.load_model(folder / "model.keras")
+    for ours, theirs in zip(saved.get_weights(), model.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def test_validation_counts_each_example_once_though_the_batch_is_padded(train, data):
+    folder = train(*TWO_D)
+    images, labels = data.split("validation")
+    probabilities = np.asarray(keras.saving.load_model(folder / "model.keras")(images))
+    last = events(folder, "epoch")[-1]
+    assert last["validation_accuracy"] == (probabilities.argmax(1) == labels).mean()
+    expected = -np.log(probabilities[np.arange(20), labels]).mean()
+    assert last["validation_loss"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_arrays_that_land_elsewhere_than_planned_stop_the_run(train):
+    class Replicating(JaxEngine):
+        def place(self, value, spec):
+            return super().place(value, [])
+
+    with pytest.raises(meshrun.MeshrunError, match=r"large_k/kernel.*6x6x24x32.*6x6x24x8"):
+        train(*TWO_D, engine=Replicating)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    ["sgd", "{name: sgd, momentum: 0.5}", "rmsprop", "{name: rmsprop, momentum: 0.5}", "adamw"],
+)
+def test_the_plan_counts_the_slots_that_the_optimizer_makes(workspace, optimizer):
+    from meshrun.models.derived import DerivedModel
+    from meshrun.training.program import ClassifierProgram
+
+    config = meshrun.load("tiny", [f"optimizer={optimizer}"], workspace).config
+    model = DerivedModel(building.build(config.model, (12, 12, 1), 3))
+    program = ClassifierProgram(model, config.optimizer.model_dump(), 0)
+    assert len(program.slot_owners) == config.optimizer.slots * len(model.trainable)

@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+from meshrun.data.prepared import Split
+from meshrun.training.batches import Epoch, prefetched
+from meshrun.training.events import EventLog
+from meshrun.training.meter import Meter
+from meshrun.training.schedule import rate_factor
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ({"name": "constant"}, [1, 1, 1, 1]),
+        ({"name": "exponential", "decay": 0.25, "staircase": False}, [1, 0.5, 0.25, 0.125]),
+        ({"name": "exponential", "decay": 0.25, "staircase": True}, [1, 1, 0.25, 0.25]),
+        ({"name": "one_cycle", "warmup": 0.25}, [1 / 2, 1, 2 / 3, 1 / 3]),
+        ({"name": "cosine", "warmup": 0.25}, [1 / 2, 1, 0.75, 0.25]),
+    ],
+)
+def test_schedules(schedule, expected):
+    assert [rate_factor(schedule, done, 2, 2) for done in range(4)] == pytest.approx(expected)
+
+
+def test_each_epoch_has_its_own_order_and_drops_the_partial_batch():
+    split = Split(np.arange(103), np.arange(103))
+
+    def seen(seed, number):
+        epoch = Epoch(split, 10, seed, number)
+        batches = [epoch.batch(step) for step in epoch.steps]
+        assert all((batch.images == batch.labels).all() for batch in batches)
+        return np.concatenate([batch.labels for batch in batches]).tolist()
+
+    assert len(set(seen(0, 1))) == 100
+    assert seen(0, 2) == seen(0, 2) not in (seen(0, 1), seen(1, 2))
+    assert Epoch(split, 10, 0, 2).steps == range(11, 21)
+
+
+def test_prefetching_keeps_the_order_and_raises_what_loading_raises():
+    loaded = prefetched(lambda number: 6 // number, [1, 2, 3, 0])
+    assert [next(loaded) for _ in range(3)] == [6, 3, 2]
+    with pytest.raises(ZeroDivisionError):
+        next(loaded)
+
+
+def test_throughput_leaves_out_the_first_step_and_the_pauses():
+    meter = Meter(batch_size=100)
+    for start, ends in [(0, [5, 6]), (50, [51, 52])]:
+        meter.resume(start)
+        for end in ends:
+            meter.step_ended(end)
+    assert (meter.steady_rate, meter.seconds) == (100, 8)
+
+
+def test_a_half_written_event_is_not_read_and_is_mended(tmp_path):
+    log = EventLog(tmp_path / "events.jsonl")
+    log.append("step", step=1)
+    with log.path.open("a") as stream:
+        stream.write('{"event": "st')
+    assert [event["step"] for event, _ in log.since(0)] == [1]
+    log.mend()
+    log.append("step", step=2)
+    assert [event["step"] for event, _ in log.since(0)] == [1, 2]

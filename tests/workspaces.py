@@ -1,0 +1,153 @@
+"""Real workspaces for tests, and the commands that a user would type in them."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+from meshrun.pipeline import scaffold
+
+BIN = Path(sys.executable).parent
+REPOSITORY = Path(__file__).parents[1]
+SHARED_DATA = REPOSITORY.parent / "shared" / "data"
+needs_mnist = pytest.mark.skipif(
+    not (SHARED_DATA / "mnist").is_dir(), reason="../shared/data/mnist is not here"
+)
+
+# `mnist` is the name that the preset and `dvc repro` use; here it is small.
+PARAMS = """\
+repro: [mnist]
+datasets:
+  digits: {source: mnist-5k}
+  shapes: {source: synthetic, image_size: 12, classes: 3, examples: 200, test_examples: 50}
+experiments:
+  mnist:
+    dataset: digits
+    model: {name: compact_cnn, width: 8, hidden: 32}
+    batch_size: 64
+    epochs: 2
+    optimizer: {name: adamw, learning_rate: 0.01, beta_1: 0.8}
+    schedule: {name: one_cycle}
+  tiny:
+    dataset: shapes
+    model: {name: sharded_cnn}
+    batch_size: 24
+    optimizer: {name: sgd, learning_rate: 0.01, momentum: 0.9}
+"""
+
+
+class Shell:
+    """A terminal in a folder."""
+
+    def __init__(self, root, **env):
+        self.root, self.env = root, env
+
+    def run(self, *command, status=0, **env):
+        done = subprocess.run(
+            list(map(str, command)),
+            cwd=self.root,
+            env=os.environ | self.env | env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=900,
+        )
+        assert done.returncode == status, f"{done.stdout}\n{done.stderr}"
+        return done
+
+    def json(self, *arguments, **env):
+        return json.loads(self.run("meshrun", *arguments, "--json", **env).stdout)
+
+    @contextmanager
+    def start(self, *command, **env):
+        with (self.root.parent / f"{self.root.name}-background.log").open("a") as log:
+            process = subprocess.Popen(
+                list(map(str, command)),
+                cwd=self.root,
+                env=os.environ | self.env | env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+        with process:
+            try:
+                yield process
+            finally:
+                process.terminate()
+
+    def edit(self, old, new, file="params.yaml"):
+        text = (self.root / file).read_text()
+        assert old in text
+        (self.root / file).write_text(text.replace(old, new))
+
+    def mlflow(self):
+        from mlflow import MlflowClient
+
+        return MlflowClient(f"sqlite:///{self.root}/mlflow.db")
+
+    def mlflow_run(self, folder):
+        return self.mlflow().get_run(read(Path(self.root, folder, "mlflow.json"))["run_id"])
+
+
+class Factory:
+    """Workspaces copied from one `meshrun init`, which share their shapes and compiled steps."""
+
+    def __init__(self, tmp_path_factory):
+        self._temporary = tmp_path_factory
+        self._original = scaffold.init(tmp_path_factory.mktemp("original")).root
+        self._caches = tmp_path_factory.mktemp("caches")
+
+    def __call__(self, params=PARAMS):
+        root = self._temporary.mktemp("work space")  # users' folders have spaces
+        shutil.copytree(self._original, root, dirs_exist_ok=True)
+        (root / ".meshrun").mkdir()
+        for name in ("shapes", "compiled"):
+            (self._caches / name).mkdir(exist_ok=True)
+            (root / ".meshrun" / name).symlink_to(self._caches / name)
+        shell = Shell(root)
+        if params:
+            (root / "params.yaml").write_text(params)
+        for key, value in [("user.name", "Test"), ("user.email", "test@localhost")]:
+            shell.run("git", "config", key, value)
+        shell.run("git", "commit", "--all", "--allow-empty", "--message=Set the parameters")
+        return shell
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def events(folder, kind):
+    path = Path(folder, "events.jsonl")
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [event for event in map(json.loads, lines) if event["event"] == kind]
+
+
+def wait_for(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.1)
+    return found
+
+
+def descendants(process):
+    return psutil.Process(process.pid).children(recursive=True)
+
+
+def all_gone(processes):
+    def alive(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return not any(map(alive, processes))
