@@ -6,6 +6,7 @@ import pytest
 import meshrun
 from meshrun.data import preparation
 from meshrun.data.sources import SOURCES
+from meshrun.pipeline import stages
 from meshrun.pipeline.data import pinned
 from tests.workspaces import PARAMS, SHARED_DATA, needs_mnist
 
@@ -78,6 +79,17 @@ def test_damaged_data_is_refused_and_the_remedy_works(bare, name, damage):
     with pytest.raises(meshrun.InputError, match=f"{name}.*meshrun prepare shapes --force"):
         prepare("shapes")
     assert prepare("shapes", force=True).fingerprint == good.fingerprint
+
+
+def test_force_mends_the_copy_of_every_listed_experiment(bare):
+    both = PARAMS.replace("[mnist]", "[mnist, tiny]").replace("dataset: digits", "dataset: shapes")
+    bare.params.write_text(both)
+    prepare("shapes")
+    (stages.prepare(meshrun.load("tiny")).folder / "test-labels.npy").unlink()
+    with pytest.raises(meshrun.InputError, match="is missing"):
+        stages.prepare(meshrun.load("tiny"))
+    prepare("shapes", force=True)
+    assert len(stages.prepare(meshrun.load("tiny")).split("test").labels) == 50
 
 
 def test_an_interruption_leaves_nothing_half_written(bare, monkeypatch):

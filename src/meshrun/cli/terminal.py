@@ -39,7 +39,8 @@ class Display(logging.Handler):
     def _line(self, record: logging.LogRecord) -> str | None:
         text = self.format(record)
         if record.name.startswith("prefect"):
-            if record.levelno >= logging.ERROR and not record.exc_info:
+            failed = record.levelno >= logging.ERROR or "in state Failed" in text
+            if failed and not record.exc_info:
                 return None  # Prefect repeats the error four times; it is printed once, at the end
             return f"[{getattr(record, 'task_name', None) or 'prefect'}] {text}"
         return f"Warning: {text}" if record.levelno >= logging.WARNING else text

@@ -32,7 +32,9 @@ def run_worker(
         # -P keeps the workspace's files from shadowing the worker's imports.
         command = [sys.executable, "-P", "-m", "meshrun.training.worker", str(request), str(reply)]
         output = log or Path(scratch, "worker.log")
-        with leashed(command, output, env=_environment(engine, accelerator)) as worker:
+        # The user's keras.json could change the float type or the order of the channels.
+        env = _environment(engine, accelerator) | {"KERAS_HOME": scratch}
+        with leashed(command, output, env=env) as worker:
             while worker.poll() is None:
                 with suppress(subprocess.TimeoutExpired):
                     worker.wait(0.2)

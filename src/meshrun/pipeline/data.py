@@ -16,7 +16,7 @@ from meshrun.config.workspace import Workspace
 from meshrun.data.preparation import write_prepared
 from meshrun.data.prepared import MANIFEST, PreparedData
 from meshrun.errors import InputError
-from meshrun.files import atomic, link_or_copy
+from meshrun.files import atomic, link_or_copy, remove
 from meshrun.pipeline import dvc
 from meshrun.pipeline.job import Dataset
 from meshrun.progress import log
@@ -30,17 +30,24 @@ def download(dataset: Dataset) -> None:
 
 def prepare(dataset: Dataset, *, force: bool = False) -> PreparedData:
     """The prepared data, checked against its checksums and recorded in DVC."""
+    new = not _folders(dataset)[0].exists()
     data = prepare_untracked(dataset, force=force)
-    dvc.record(dataset.workspace, data, dataset.stage and f"prepare@{dataset.stage}")
+    stage = f"prepare@{dataset.stages[0]}" if dataset.stages else None
+    dvc.record(dataset.workspace, data, stage, new=new)
     return data
 
 
 def prepare_untracked(dataset: Dataset, *, force: bool = False) -> PreparedData:
     """`prepare` for a DVC stage, whose output DVC records by itself."""
-    folder = _folder(dataset)
+    folder, *others = _folders(dataset)
     with _lock(dataset.workspace):
+        for leftover in folder.parent.glob(".draft-*"):  # of a process that was killed
+            remove(leftover)
         if force:
-            return _write(dataset, folder)
+            fresh = _write(dataset, folder)
+            for other in filter(Path.exists, others):
+                _clone(fresh, other)
+            return fresh
         try:
             # DVC leaves an empty folder, or none, where it has removed an output.
             data = PreparedData.open(folder) if any(folder.glob("*")) else None
@@ -73,9 +80,10 @@ def _lock(workspace: Workspace) -> FileLock:
     return FileLock(workspace.state("data.lock"))
 
 
-def _folder(dataset: Dataset) -> Path:
-    place = ("experiments", dataset.stage) if dataset.stage else ("datasets", dataset.name)
-    return dataset.workspace.root.joinpath("data", *place)
+def _folders(dataset: Dataset) -> list[Path]:
+    data = dataset.workspace.root / "data"
+    staged = [data / "experiments" / experiment for experiment in dataset.stages]
+    return staged or [data / "datasets" / dataset.name]
 
 
 def _is_current(data: PreparedData, dataset: Dataset) -> bool:

@@ -33,11 +33,11 @@ def call(root: Path, *arguments: str) -> None:
         raise (TransientError if busy else InputError)(message)
 
 
-def record(workspace: Workspace, data: PreparedData, stage: str | None) -> None:
+def record(workspace: Workspace, data: PreparedData, stage: str | None, *, new: bool) -> None:
     """Put `data` in DVC's cache, and its hash in dvc.lock under `stage`, or else in a .dvc file.
 
-    DVC is started only when the hash is not there yet, so a run on prepared data does not
-    collide with a `dvc repro` that holds the repository.
+    DVC is started only for data that is `new` here (a fresh clone has hashes and no cache) or whose
+    hash is not recorded. So a run on prepared data never collides with a `dvc repro`.
     """
     root = workspace.root
     if not (root / ".dvc").is_dir() or not any(
@@ -48,7 +48,7 @@ def record(workspace: Workspace, data: PreparedData, stage: str | None) -> None:
     pointer = data.folder.with_name(f"{data.folder.name}.dvc")
     deadline, waiting = time.monotonic() + _QUEUE_SECONDS, False
     with FileLock(workspace.state("dvc.lock")):
-        while data.dvc_hash not in _recorded(root, stage, pointer):
+        while new or data.dvc_hash not in _recorded(root, stage, pointer):
             if not stage and not pointer.exists():
                 # `dvc add` would do the same, but only while every stage of dvc.yaml is sound.
                 pointer.write_text(f"outs:\n- path: '{data.folder.name}'\n  hash: md5\n")

@@ -22,7 +22,7 @@ class Dataset:
     workspace: Workspace
     name: str
     source: Source
-    stage: str | None  # an experiment whose stage in dvc.yaml prepares it, if there is one
+    stages: list[str]  # the experiments whose stages in dvc.yaml prepare it
 
 
 @dataclass(frozen=True)
@@ -72,4 +72,4 @@ def _dataset(workspace: Workspace, params: Params, name: str, asked_by: str) -> 
     if name not in params.datasets:
         raise InputError(asked_by + unknown("data set", name, params.datasets))
     source = choose(SOURCES, params.datasets[name], f"datasets.{name}", tag="source", noun="source")
-    return Dataset(workspace, name, source, next(iter(params.built_from(name)), None))
+    return Dataset(workspace, name, source, params.built_from(name))

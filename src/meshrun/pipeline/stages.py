@@ -26,7 +26,7 @@ _MOST_POINTS = 2000  # on the loss curve; DVC puts every point into its page
 
 
 def prepare(job: Job) -> PreparedData:
-    return prepare_untracked(replace(job.dataset, stage=job.name))
+    return prepare_untracked(replace(job.dataset, stages=[job.name]))
 
 
 def train(job: Job) -> None:
