@@ -16,6 +16,7 @@ help:  ## List the targets
 
 .venv/.installed: pyproject.toml uv.lock | .venv/bin/uv
 	$(SYNC)
+	@.venv/bin/python -m compileall -q src  # uv compiles all but the editable project
 	@touch $@
 
 setup: .venv/.installed  ## Install uv, meshrun and JAX into .venv

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import httpx
 from filelock import FileLock
 
 from meshrun.config.workspace import Workspace
@@ -35,6 +34,8 @@ def free_port(wanted: int = 0, flag: str = "") -> int:
 
 def answers(url: str) -> bool:
     """Whether a server is there, even one that wants a password."""
+    import httpx  # slow, and a mistake in params.yaml is answered before it is needed
+
     try:
         # A proxy cannot reach this machine's loopback.
         response = httpx.get(url, timeout=5, trust_env=f"//{HOST}:" not in url)
