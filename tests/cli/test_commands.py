@@ -3,7 +3,9 @@ import sys
 
 import pytest
 
+from meshrun import InputError
 from meshrun.pipeline import scaffold
+from meshrun.tracking.store import Store
 from tests.workspaces import REPOSITORY, Shell
 
 HEAVY = {"jax", "keras", "mlflow", "prefect", "dvc", "matplotlib", "pandas", "scipy"}
@@ -19,6 +21,8 @@ HEAVY = {"jax", "keras", "mlflow", "prefect", "dvc", "matplotlib", "pandas", "sc
         ("train mnist --set devices=2 --set mesh.model=4", "accelerator=cpu"),
         ("train mnist --out params.yaml/run", "is a file"),
         ("train mnist --out .", "is not empty"),
+        ("run train --set sharding=[{match,spec}]", "sharding.0.match"),
+        ("sync params.yaml", "no run folder"),
         ("prepare digit", "Did you mean 'digits'"),
         ("run train-mnst", "Did you mean 'train-mnist'"),
         ("run train-mnist --set epoch=1", "Did you mean 'epochs'"),
@@ -37,6 +41,13 @@ def test_bad_input_exits_2_with_nothing_written_and_no_framework_loaded(bare, co
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & HEAVY
+
+
+@pytest.mark.parametrize("uri", ["./mlruns", "localhost:5000"])
+def test_a_tracking_uri_that_cannot_work_is_named(bare, monkeypatch, uri):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    with pytest.raises(InputError, match="MLFLOW_TRACKING_URI"):
+        Store(bare)
 
 
 def test_outside_a_workspace_the_remedy_is_init(tmp_path):

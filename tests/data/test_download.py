@@ -75,9 +75,12 @@ def test_a_file_is_downloaded_once_with_progress(server, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("fault", BAD_COPIES)
-def test_a_damaged_file_is_named_and_not_kept(server, tmp_path, fault):
-    with pytest.raises(DamagedError, match=f"{fault}/digits.gz is truncated or altered"):
+def test_a_damaged_file_is_named_and_not_kept(server, tmp_path, monkeypatch, fault):
+    with pytest.raises(NoMirrorError, match=f"{fault}/digits.gz is truncated or altered"):
         fetch("set", FILE, [f"{server.url}/{fault}"], tmp_path)
+    monkeypatch.setenv("MESHRUN_MIRROR", f"{server.url}/{fault}")
+    with pytest.raises(DamagedError, match=f"{fault}/set/digits.gz is truncated or altered"):
+        fetch("set", FILE, [], tmp_path)
     assert files_under(tmp_path) == []
 
 

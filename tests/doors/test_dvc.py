@@ -101,3 +101,7 @@ def test_a_fresh_clone_pulls_a_listed_experiment_and_evaluates_it(new_workspace,
     (folder,) = (clone.root / "runs").iterdir()
     expected = read(shell.root / "outputs/tiny/metrics.json")
     assert clone.mlflow_run(folder).data.metrics.items() >= expected.items()
+
+    clone.edit("classes: 3", "classes: 3, seed: 1")
+    refused = clone.run("meshrun", "stage", "evaluate", "tiny", status=2)
+    assert "trained on other data" in refused.stderr

@@ -95,8 +95,8 @@ def test_a_mesh_that_does_not_fit_is_offered_one_that_does(accelerator, availabl
     [
         ("larg_k", [None], r"'larg_k'.*matches no variable.*large_k/kernel"),
         ("kernel", ["model"], r"'kernel'.*large_k/kernel.*1 entries.*needs 4"),
-        ("bias", ["modle"], r"'bias'.*logits/bias.*Did you mean 'model'"),
-        ("kernel", [None, None, "model", "model"], r"large_k/kernel.*'model' is repeated"),
+        ("bias", ["modle"], r"'bias'.*Did you mean 'model'"),
+        ("kernel", [None, None, "model", "model"], r"'kernel'.*'model' is repeated"),
         ("bias", ["model"], r"logits/bias.*size 10.*4 ways"),
     ],
 )

@@ -195,7 +195,7 @@ def sync(
 
     delivered = sync(Workspace.find(), folders or [])
     text = "\n".join(f"Delivered {each['run_dir']}" for each in delivered)
-    show({"delivered": delivered}, text or "MLflow has every run.", as_json=as_json)
+    show({"delivered": delivered}, text or "There was nothing to deliver.", as_json=as_json)
 
 
 class Stage(StrEnum):

@@ -31,7 +31,7 @@ def parse(text: str, origin: str) -> Any:
             f"{origin}, line {line}: YAML does not allow the character "
             f"U+{error.character:04X}. Remove it, and save the file as UTF-8."
         ) from None
-    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+    except (YAMLError, ValueError, TypeError, LookupError, RecursionError) as error:
         raise InputError(f"{origin} is not valid YAML: {error}.") from None
 
 

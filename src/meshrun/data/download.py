@@ -64,15 +64,20 @@ def fetch(dataset: str, file: RemoteFile, mirrors: Sequence[str], cache: Path) -
     own = os.environ.get("MESHRUN_MIRROR", "").rstrip("/")
     offline = os.environ.get("MESHRUN_OFFLINE", "").lower() not in ("", "0", "false", "no")
     failures: list[MeshrunError] = []
-    for group in ([f"{own}/{dataset}"] if own else [], [] if offline else mirrors):
-        if failures and group:
+    if own and _fetch_from_any([f"{own}/{dataset}/{file.name}"], file, target, failures):
+        return target
+    # Only the user's own copy is theirs to mend. Bad content from a public mirror is more likely
+    # a proxy's login page, and counts as no answer.
+    damaged = any(isinstance(failure, DamagedError) for failure in failures)
+    if not offline:
+        if failures:
             log.warning("%s. Trying the public mirrors.", failures[-1])
-        if _fetch_from_any([f"{base}/{file.name}" for base in group], file, target, failures):
+        if _fetch_from_any([f"{base}/{file.name}" for base in mirrors], file, target, failures):
             return target
 
     tried = "".join(f"\n  {failure}" for failure in failures)
     remedy = f"Set MESHRUN_MIRROR to a folder or URL that holds {dataset}/{file.name}."
-    if any(isinstance(failure, DamagedError) for failure in failures):
+    if damaged:
         raise DamagedError(f"no good copy of {file.name}:{tried}\nReplace the damaged file.")
     if offline and not _is_url(own):
         raise OfflineError(f"{file.name} is not here, and MESHRUN_OFFLINE is set.{tried}\n{remedy}")
@@ -129,7 +134,7 @@ def _knock(url: str) -> str | None:
     try:
         with httpx.stream("GET", url, timeout=ANSWER_SECONDS, follow_redirects=True) as response:
             return None if response.is_success else f"HTTP {response.status_code}"
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
+    except Exception as error:  # a bad proxy setting too, and this thread has nobody to raise to
         return str(error) or type(error).__name__
 
 

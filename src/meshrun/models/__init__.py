@@ -6,7 +6,7 @@ channels-last pixels, 0 to 255, to logits. A new model is a builder and a line h
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, get_args
 
 from meshrun.errors import InputError, unknown
 from meshrun.models import small_cnns
@@ -22,12 +22,16 @@ def with_defaults(model: Mapping[str, Any]) -> dict[str, Any]:
     """Check an experiment's `model` against its builder, and add the arguments it leaves out."""
     if model["name"] not in MODELS:
         raise InputError(f"model.name: {unknown('model', model['name'], MODELS)}")
-    parameters = list(inspect.signature(MODELS[model["name"]]).parameters.values())[2:]
-    defaults = {"name": model["name"]} | {each.name: each.default for each in parameters}
+    arguments = dict(list(inspect.signature(MODELS[model["name"]]).parameters.items())[2:])
     for key, value in model.items():
-        if key not in defaults:
-            raise InputError(f"model.{key}: {unknown('key', key, defaults)}")
-        expected = type(defaults[key])
-        if type(value) is not expected and (expected, type(value)) != (float, int):
-            raise InputError(f"model.{key}: should be like {defaults[key]!r}; got {value!r}.")
-    return defaults | dict(model)
+        if key == "name":
+            continue
+        if key not in arguments:
+            raise InputError(f"model.{key}: {unknown('key', key, ['name', *arguments])}")
+        kind, lowest, highest = get_args(arguments[key].annotation)
+        if type(value) not in (kind, int) or not lowest <= value <= highest:
+            noun = "a whole number" if kind is int else "a number"
+            raise InputError(
+                f"model.{key}: should be {noun} from {lowest} to {highest}; got {value!r}."
+            )
+    return {key: argument.default for key, argument in arguments.items()} | dict(model)

@@ -4,7 +4,7 @@ Keras is imported inside the builders, so that their arguments can be checked wi
 layer with variables is named, because sharding rules and initial values go by those names.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 if TYPE_CHECKING:
     import keras
@@ -12,9 +12,13 @@ if TYPE_CHECKING:
 # Keras's 0.99 needs several hundred steps before the moving statistics fit the weights.
 _MOMENTUM = 0.9
 
+# An argument's type, its lowest value and its highest.
+Rate = Annotated[float, 0, 0.99]
+Size = Annotated[int, 1, 8192]
+
 
 def sharded_cnn(
-    input_shape: tuple[int, ...], num_classes: int, dropout: float = 0.4
+    input_shape: tuple[int, ...], num_classes: int, dropout: Rate = 0.4
 ) -> "keras.Model":
     """Three convolutions; the last, `large_k`, has the kernel that `mnist-sharded` splits."""
     from keras import layers
@@ -58,7 +62,7 @@ def pooled_cnn(input_shape: tuple[int, ...], num_classes: int) -> "keras.Model":
 
 
 def compact_cnn(
-    input_shape: tuple[int, ...], num_classes: int, width: int = 16, hidden: int = 128
+    input_shape: tuple[int, ...], num_classes: int, width: Size = 16, hidden: Size = 128
 ) -> "keras.Model":
     """Made to learn in one epoch. It pools before it normalises, which is a quarter of the work."""
     from keras import layers

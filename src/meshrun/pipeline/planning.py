@@ -19,6 +19,7 @@ from meshrun.sharding.plan import Layout, Plan, Variable
 def fitting_layouts(job: Job, hardware: Hardware) -> list[Layout]:
     """The part of planning that needs no model, and so answers at once."""
     with job.blame():
+        rules.check_axes(job.config.sharding, job.config.mesh)
         accelerator = hardware.choose(job.config.engine, job.config.accelerator)
         devices = hardware.of_kind(accelerator)
         layouts = mesh.layouts(job.config, accelerator, devices[0].cores or len(devices))

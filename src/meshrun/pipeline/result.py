@@ -33,8 +33,8 @@ def write_result(folder: RunFolder, delivery: Delivery) -> dict[str, Any]:
         **{name: events[kind][name] for kind, names in _FIGURES.items() for name in names},
         "classes": record["data"]["classes"],
         "run_dir": str(folder.path),
-        "mlflow_run_id": delivery.run_id,
-        "mlflow_url": delivery.url,
+        "mlflow_run_id": delivery.run_id if delivery.complete else None,
+        "mlflow_url": delivery.url if delivery.complete else None,
     }
     write_json(folder.result, result)
     return result

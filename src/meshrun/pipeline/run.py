@@ -87,7 +87,7 @@ def claim(folder: RunFolder) -> Iterator[None]:
         try:
             stack.enter_context(FileLock(folder.path / _LOCK, timeout=0))
         except Timeout:
-            raise InputError(f"{folder.path} is in use by another run. Choose another.") from None
+            raise InputError(f"{folder.path} is in use by a run that is going on.") from None
         except OSError as error:
             raise InputError(f"cannot write to {folder.path}: {error.strerror}.") from None
         yield
@@ -110,6 +110,7 @@ def start_run(
     """
     from meshrun.reports.plan_picture import draw_plan
 
+    Store(job.workspace)  # refuses a bad address while nothing is written yet
     record = describe_run(job, data, hardware, plan, tags)
     folder = RunFolder(Path(out).absolute() if out else job.workspace.runs / record["name"])
     check_free(folder.path)
@@ -126,6 +127,11 @@ def start_run(
 @contextmanager
 def reopen_run(workspace: Workspace, folder: RunFolder, data: PreparedData) -> Iterator[Run]:
     """Go on with a run that another process began, as DVC's stages do."""
+    if folder.read_record()["data"]["fingerprint"] != data.fingerprint:
+        raise InputError(
+            f"{folder.path} was trained on other data than {data.folder} now holds. "
+            "Run `dvc repro` to train it again."
+        )
     with claim(folder), _tracked(workspace, folder, data) as run:
         yield run
 

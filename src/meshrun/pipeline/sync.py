@@ -10,34 +10,44 @@ from meshrun.pipeline.result import write_result
 from meshrun.pipeline.run import claim, end_run
 from meshrun.progress import log
 from meshrun.tracking.courier import explain
-from meshrun.tracking.delivery import Delivery, is_delivered
+from meshrun.tracking.delivery import Delivery
 from meshrun.tracking.store import Store
 from meshrun.training.run_folder import RunFolder
 
 
 def sync(workspace: Workspace, paths: Sequence[Path] = ()) -> list[dict[str, str | None]]:
-    """Look at `paths`, or at every run under runs/. Returns the runs that were delivered."""
+    """Deliver `paths`, or else the runs under runs/ that no other store has. Returns those sent."""
+    store = Store(workspace)
+    for path in paths:
+        if not RunFolder(path).record.is_file():
+            raise InputError(f"{path} is no run folder: it has no run.json.")
     found = paths or [record.parent for record in sorted(workspace.runs.glob("*/run.json"))]
-    delivered = []
+    delivered, failures = [], []
     for folder in (RunFolder(path.absolute()) for path in found):
-        delivery = Delivery(Store(workspace), folder)
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(claim(folder))
-            except InputError:
-                log.info("%s is still running.", folder.path)
-                continue
-            status = folder.events.last("status")
-            if status is None or status["status"] == "RUNNING":
-                end_run(folder, "KILLED", "its process died without a word, as by SIGKILL")
-            if is_delivered(folder):
-                continue
-            try:
-                delivery.push()
-            except Exception as error:
-                raise MeshrunError(
-                    f"MLflow at {delivery.store.name} did not take {folder.path}: {explain(error)}"
-                ) from None
-            write_result(folder, delivery)
-            delivered.append({"run_dir": str(folder.path), "mlflow_run_id": delivery.run_id})
+        try:
+            if run_id := _sync_one(store, folder, asked_for=bool(paths)):
+                delivered.append({"run_dir": str(folder.path), "mlflow_run_id": run_id})
+        except Exception as error:  # one bad run must not strand those after it
+            failures.append(f"\n  {folder.path}: {explain(error)}")
+    if failures:
+        raise MeshrunError(
+            f"MLflow at {store.name} took {len(delivered)} runs, but not:{''.join(failures)}"
+        )
     return delivered
+
+
+def _sync_one(store: Store, folder: RunFolder, *, asked_for: bool) -> str | None:
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(claim(folder))
+        except InputError as busy:
+            log.info("Skipped: %s", busy)
+            return None
+        status = folder.events.last("status")
+        if status is None or status["status"] == "RUNNING":
+            end_run(folder, "KILLED", "its process died without a word, as by SIGKILL")
+        delivery = Delivery(store, folder)
+        if (delivery.sent_elsewhere and not asked_for) or not delivery.push():
+            return None
+        write_result(folder, delivery)
+        return delivery.run_id

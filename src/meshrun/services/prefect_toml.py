@@ -38,8 +38,10 @@ def _parse(text: str) -> Any:
 
 
 def _api(text: str) -> str | None:
-    url = _parse(text).get("api", {}).get("url")
-    return str(url) if url else None
+    api = _parse(text).get("api", {})
+    if not isinstance(api, dict):
+        raise InputError('prefect.toml: api should be a table, as in api.url = "http://HOST/api".')
+    return str(api["url"]) if api.get("url") else None
 
 
 def configured_api(workspace: Workspace) -> str | None:

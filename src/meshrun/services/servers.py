@@ -14,6 +14,7 @@ from filelock import FileLock
 from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError, MeshrunError
 from meshrun.launch.process import leashed, tail
+from meshrun.tracking.courier import explain
 from meshrun.tracking.store import Store
 
 HOST = "127.0.0.1"
@@ -98,7 +99,10 @@ def mlflow_server(
 ) -> Iterator[tuple[Callable[[], None], subprocess.Popen[bytes]]]:
     """Start the UI, and yield a function that waits until it answers."""
     store, url = Store(workspace), f"http://{HOST}:{port}"
-    store.connect()  # creates the tables, under the lock that runs take
+    try:
+        store.connect()  # creates the tables, under the lock that runs take
+    except Exception as error:  # whatever MLflow or the database's driver raise
+        raise MeshrunError(f"cannot open MLflow's store {store.name}: {explain(error)}") from None
     command = [sys.executable, "-P", "-m", "mlflow", "server", "--workers", "1"]
     command += ["--host", HOST, "--port", str(port)]
     env = {

@@ -1,7 +1,7 @@
 """From ordered rules and the variables' shapes to a plan."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 from meshrun.config.experiment import Rule
@@ -19,11 +19,29 @@ from meshrun.sharding.plan import (
 Sharding = Sequence[Rule] | Literal["fsdp"]
 
 
+def check_axes(sharding: Sharding, mesh: Collection[str]) -> None:
+    """The mistakes that show without the model."""
+    for index, rule in enumerate([] if sharding == "fsdp" else sharding):
+        axes = [axis for entry in rule.spec for axis in axes_of(entry)]
+        for axis in axes:
+            if axis not in mesh:
+                raise InputError(f"{_name(index, rule)}: {unknown('mesh axis', axis, mesh)}")
+            if axes.count(axis) > 1:
+                raise InputError(
+                    f"{_name(index, rule)}: the axis {axis!r} is repeated. Use it on one dimension."
+                )
+
+
+def _name(index: int, rule: Rule) -> str:
+    return f"sharding.{index} (match {rule.match!r})"
+
+
 def resolve(
     layouts: Sequence[Layout], sharding: Sharding, variables: Sequence[Variable], slots: int
 ) -> Plan:
     """The plan for the first of `layouts` on which the rules work."""
     *preferred, last = layouts
+    check_axes(sharding, last.mesh)
     for layout in preferred:
         try:
             return _plan(layout, sharding, variables, slots)
@@ -55,7 +73,7 @@ def _fsdp(variable: Variable, layout: Layout) -> Spec:
 def _match(rules: Sequence[Rule], variables: Sequence[Variable], layout: Layout) -> dict[str, Spec]:
     specs: dict[str, Spec] = {}
     for index, rule in enumerate(rules):
-        where = f"sharding.{index} (match {rule.match!r})"
+        where = _name(index, rule)
         matched = [variable for variable in variables if re.search(rule.match, variable.path)]
         if not matched:
             paths = ", ".join(variable.path for variable in variables[:50])
@@ -73,12 +91,6 @@ def _check(spec: Spec, variable: Variable, layout: Layout, where: str) -> None:
             f"{where}: the spec has {len(spec)} entries, and the shape "
             f"{format_shape(variable.shape)} needs {len(variable.shape)}, one a dimension."
         )
-    axes = [axis for entry in spec for axis in axes_of(entry)]
-    for axis in axes:
-        if axis not in layout.mesh:
-            raise InputError(f"{where}: {unknown('mesh axis', axis, layout.mesh)}")
-        if axes.count(axis) > 1:
-            raise InputError(f"{where}: the axis {axis!r} is repeated. Use it on one dimension.")
     for dimension, (length, entry) in enumerate(zip(variable.shape, spec, strict=True)):
         if length % layout.ways(entry):
             raise InputError(

@@ -6,10 +6,11 @@ so one that failed halfway is simply made again.
 
 import json
 from functools import cached_property
-from itertools import islice
+from itertools import count, islice
 from typing import TYPE_CHECKING, Any
 
 from meshrun.files import read_json, write_json
+from meshrun.progress import log
 from meshrun.tracking import translation
 from meshrun.tracking.store import Store
 from meshrun.training.events import Event
@@ -27,8 +28,14 @@ class Delivery:
         self.store, self._folder = store, folder
         self._record = folder.read_record()
         self._receipt = read_json(folder.receipt, FORMAT) if folder.receipt.exists() else {}
+        self._confirmed = False
+        self.sent_elsewhere = self._receipt.get("store") != store.name and self.complete
         if self._receipt.get("store") != store.name:
             self._receipt = {}
+
+    @property
+    def complete(self) -> bool:
+        return bool(self._receipt.get("offset") == self._folder.events.path.stat().st_size)
 
     @property
     def run_id(self) -> str | None:
@@ -44,13 +51,33 @@ class Delivery:
     def _client(self) -> "MlflowClient":
         return self.store.connect()
 
-    def push(self) -> None:
+    def push(self) -> bool:
+        """Returns whether there was anything to send."""
+        if self.run_id and not self._confirmed and not self._run_exists():
+            self._receipt = {}
+        self._confirmed = True
+        if self.complete:
+            return False
         if not self.run_id:
             self._open()
         events = self._folder.events
         while batch := list(islice(events.since(self._receipt["offset"]), _EVENTS_A_BATCH)):
             self._send([event for event, _ in batch])
             self._sign(offset=batch[-1][1])
+        return True
+
+    def _run_exists(self) -> bool:
+        """The store may have been replaced by an empty one since the receipt was written."""
+        client = self._client
+        from mlflow.exceptions import MlflowException
+
+        try:
+            client.get_run(self._receipt["run_id"])
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return False
+        return True
 
     def _sign(self, **fields: Any) -> None:
         receipt = self._receipt | {"version": FORMAT, "store": self.store.name, **fields}
@@ -58,15 +85,24 @@ class Delivery:
         self._receipt = receipt
 
     def _experiment_id(self) -> str:
+        client = self._client
         from mlflow.exceptions import MlflowException
 
-        client, name = self._client, self._record["experiment_name"]
-        if (experiment := client.get_experiment_by_name(name)) is None:
+        name = wanted = self._record["experiment_name"]
+        # A deleted experiment keeps its name, and restoring it would bring back all its runs.
+        for number in count(2):
+            experiment = client.get_experiment_by_name(name)
+            if experiment is None or experiment.lifecycle_stage == "active":
+                break
+            name = f"{wanted} ({number})"
+        if name != wanted:
+            log.warning("MLflow's experiment %r was deleted, so this run is in %r.", wanted, name)
+        if experiment is None:
             try:
                 # The tag makes the UI open on training runs, and not on its GenAI pages.
                 kind = {"mlflow.experimentKind": "custom_model_development"}
                 root = self.store.artifact_root
-                return str(client.create_experiment(name, root and f"{root}/{name}", kind))
+                return str(client.create_experiment(name, root and f"{root}/{wanted}", kind))
             except MlflowException:  # another run may just have created it
                 if (experiment := client.get_experiment_by_name(name)) is None:
                     raise
@@ -138,11 +174,3 @@ class Delivery:
             quoted = "".join(f"\n    {line}" for line in reason[:4000].splitlines())
             self._client.set_tag(run_id, "mlflow.note.content", f"{event['status']}:\n{quoted}")
         self._client.set_terminated(run_id, event["status"], round(event["time"] * 1000))
-
-
-def is_delivered(folder: RunFolder) -> bool:
-    """Whether some store has every event."""
-    return (
-        folder.receipt.exists()
-        and read_json(folder.receipt, FORMAT)["offset"] == folder.events.path.stat().st_size
-    )

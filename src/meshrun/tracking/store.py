@@ -9,8 +9,10 @@ from urllib.parse import quote
 from filelock import FileLock
 
 from meshrun.config.workspace import Workspace
+from meshrun.errors import InputError
 from meshrun.files import write_json
 from meshrun.privacy import redact
+from meshrun.tracking.relocation import relocate
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -24,6 +26,11 @@ class Store:
         self._configured = os.environ.get("MLFLOW_TRACKING_URI")
         database = quote(str(workspace.home / "mlflow.db"))
         self.uri = self._configured or f"sqlite:///{database}"
+        if not self.is_server and ("://" not in self.uri or self.uri.startswith("file:")):
+            raise InputError(
+                f"MLFLOW_TRACKING_URI is {self.name!r}, which is neither a server nor a database. "
+                "Use http://HOST:PORT or sqlite:///FILE, or unset it."
+            )
 
     @property
     def name(self) -> str:
@@ -51,7 +58,10 @@ class Store:
         logging.getLogger("mlflow").setLevel(logging.ERROR)
         # The first use of a database creates its tables, and two at once collide.
         with FileLock(self._workspace.state("mlflow.lock")):
-            return MlflowClient(self.uri, registry_uri=self.uri)
+            client = MlflowClient(self.uri, registry_uri=self.uri)
+            if not self._configured:
+                relocate(self._workspace.home / "mlflow.db", str(self.artifact_root))
+            return client
 
     def remember_ui(self, url: str) -> None:
         write_json(self._workspace.state("mlflow-ui.json"), {"version": 1, "url": url})
