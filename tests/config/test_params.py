@@ -54,6 +54,7 @@ def test_a_mistake_names_the_key_and_the_remedy(bare, override, fragments):
         ("    epochs: 2\n", "    epochs: 2\n    epochs: 3\n", ["line 11", "'epochs' is repeated"]),
         ("    epochs: 2", "\tepochs: 2", ["params.yaml, line 10", "tabs"]),
         ("hidden: 32}", "hidden: 32", ["params.yaml, line 9", "starts on line 8"]),
+        ("epochs: 2", "epochs:\u00a02", ["Line 10 has U+00A0"]),
         ("experiments:", "experiment:", ["Did you mean 'experiments'"]),
         ("mnist-5k}", "mnist5k}", ["datasets.digits.source", "Did you mean 'mnist-5k'"]),
         ("mnist-5k}", "mnist-5k, validaton: 0.2}", ["Did you mean 'validation'"]),

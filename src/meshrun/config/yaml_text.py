@@ -24,7 +24,7 @@ def parse(text: str, origin: str) -> Any:
             f"the key {name[1] if name else ''!r} is repeated. Keep one of them."
         ) from None
     except MarkedYAMLError as error:
-        raise InputError(_broken(error, origin)) from None
+        raise InputError(_broken(error, text, origin)) from None
     except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise InputError(
@@ -35,13 +35,16 @@ def parse(text: str, origin: str) -> Any:
         raise InputError(f"{origin} is not valid YAML: {error}.") from None
 
 
-def _broken(error: MarkedYAMLError, origin: str) -> str:
+def _broken(error: MarkedYAMLError, text: str, origin: str) -> str:
     mark = error.problem_mark or error.context_mark
     message = f"{origin}, line {mark.line + 1}: broken YAML: {error.problem}"
     if error.context and error.context_mark and error.context_mark.line != mark.line:
         message += f" ({error.context} that starts on line {error.context_mark.line + 1})"
     if "'\\t'" in (error.problem or ""):
         return f"{message}. Indent with spaces, not tabs."
+    if odd := re.search(r"[^\S \t\r\n]", text):
+        line = text.count("\n", 0, odd.start()) + 1
+        return f"{message}. Line {line} has U+{ord(odd[0]):04X}: replace it with a plain space."
     return f"{message}. Check the indentation, brackets and quotes there."
 
 

@@ -15,7 +15,7 @@ from meshrun.tracking.store import Store
 from meshrun.training.run_folder import RunFolder
 
 
-def sync(workspace: Workspace, paths: Sequence[Path] = ()) -> list[dict[str, str | None]]:
+def sync(workspace: Workspace, paths: Sequence[Path] = ()) -> list[dict[str, str]]:
     """Deliver `paths`, or else the runs under runs/ that no other store has. Returns those sent."""
     store = Store(workspace)
     for path in paths:

@@ -65,6 +65,9 @@ def _server(workspace: Workspace) -> Iterator[str]:
         # heard how the run ended, and would outlive a SIGKILL.
         log.info("Starting a temporary Prefect server; `meshrun up` keeps one running.")
         with servers.prefect_server(workspace, servers.free_port(), temporary=True) as (api, _):
+            # It has no UI, so Prefect's link to one would lead nowhere.
+            runs = logging.getLogger("prefect.flow_runs")
+            runs.addFilter(lambda record: not record.getMessage().startswith("View at "))
             yield api
 
 

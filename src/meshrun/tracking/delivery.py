@@ -45,7 +45,8 @@ class Delivery:
     def url(self) -> str | None:
         if not self.run_id:
             return None
-        return f"{self.store.ui}/#/experiments/{self._receipt['experiment_id']}/runs/{self.run_id}"
+        page = f"experiments/{self._receipt['experiment_id']}/runs/{self.run_id}"
+        return f"{self.store.ui}/#/{page}?workflowType=machine_learning"  # not the GenAI pages
 
     @cached_property
     def _client(self) -> "MlflowClient":
@@ -99,7 +100,7 @@ class Delivery:
             log.warning("MLflow's experiment %r was deleted, so this run is in %r.", wanted, name)
         if experiment is None:
             try:
-                # The tag makes the UI open on training runs, and not on its GenAI pages.
+                # The tag makes the experiment's page open on its training runs.
                 kind = {"mlflow.experimentKind": "custom_model_development"}
                 root = self.store.artifact_root
                 return str(client.create_experiment(name, root and f"{root}/{wanted}", kind))
