@@ -33,7 +33,8 @@ up: setup  ## Serve Prefect, the deployments and MLflow until Ctrl-C
 test: setup  ## The quick tests, with JAX alone
 	.venv/bin/pytest -n 2 --dist loadfile -m "not heavy"
 	@echo "Left to 'make test-all': other engines, installing from a wheel and from git, the demo,"
-	@echo "DVC experiments, cancelling in Prefect, a remote MLflow server, and all of MNIST."
+	@echo "DVC reruns and remotes, cancelling in Prefect, loading from MLflow, its outages,"
+	@echo "and all of MNIST."
 
 test-all: setup-all  ## The tests that `make test` leaves out
 	.venv/bin/pytest -n 2 --dist loadfile -m heavy

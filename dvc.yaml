@@ -37,9 +37,10 @@ stages:
         - outputs/${item}/loss.json:
             x: step
             y: loss
-        - outputs/${item}/epochs.json:
-            x: epoch
-            y: validation_accuracy
+        - outputs/${item}/accuracy.json:
+            x: step
+            y: accuracy
+            y_label: accuracy on the training batch
         - outputs/${item}/confusion.json:
             template: confusion
             x: predicted

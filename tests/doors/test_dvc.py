@@ -11,13 +11,15 @@ def stages_run(shell, *arguments):
     return re.findall(r"Running stage '(.*)'", shell.run("dvc", "repro", *arguments).stdout)
 
 
-def test_repro_runs_only_what_changed(new_workspace):
+@pytest.fixture(scope="module")
+def built(new_workspace):
     shell = new_workspace()
-    prepared = shell.json("prepare", "digits")
-    images = shell.root / "data/experiments/mnist/train-images.npy"
-    written = images.stat().st_mtime_ns
+    return shell, shell.json("prepare", "digits"), stages_run(shell)
 
-    assert stages_run(shell) == ["train@mnist", "evaluate@mnist"]
+
+def test_repro_uses_data_from_another_door_and_then_does_nothing(built):
+    shell, prepared, stages = built
+    assert stages == ["train@mnist", "evaluate@mnist"]
     assert stages_run(shell) == []
     metrics = read(shell.root / "outputs/mnist/metrics.json")
     (folder,) = (shell.root / "runs").iterdir()
@@ -25,6 +27,13 @@ def test_repro_runs_only_what_changed(new_workspace):
     assert run.info.status == "FINISHED"
     assert run.data.metrics["test_accuracy"] == metrics["test_accuracy"] > 0.93
     assert run.data.tags["dvc_hash"] == prepared["dvc_hash"]
+
+
+@pytest.mark.heavy
+def test_a_new_learning_rate_reruns_no_data_stage_and_shows_in_metrics_and_plots(built):
+    shell = built[0]
+    images = shell.root / "data/experiments/mnist/train-images.npy"
+    written = images.stat().st_mtime_ns
     shell.run("git", "add", "--all")
     shell.run("git", "commit", "--message=First result")
 
@@ -35,7 +44,7 @@ def test_repro_runs_only_what_changed(new_workspace):
     assert change["outputs/mnist/metrics.json"]["test_accuracy"]["diff"] < 0
     shell.run("dvc", "plots", "show")
     page = (shell.root / "dvc_plots/index.html").read_text()
-    assert all(name in page for name in ("loss.json", "epochs.json", "confusion.json"))
+    assert all(name in page for name in ("loss.json", "accuracy.json", "confusion.json"))
 
 
 def test_a_data_set_outside_the_list_is_tracked_and_then_reused_by_a_stage(new_workspace):

@@ -73,6 +73,7 @@ def test_mlflow_has_the_figures_curves_and_pictures(shell, result):
     assert artifacts >= {"plan.json", "plan.png", "confusion_matrix.png", "mistakes.png"}
 
 
+@pytest.mark.heavy
 def test_the_logged_model_gives_the_reported_accuracy_without_meshrun(shell, result):
     script = """
 import os, sys

@@ -22,7 +22,7 @@ _METRICS = (
     "compile_seconds",
     "train_seconds",
 )
-_MOST_POINTS = 2000  # on the loss curve; DVC puts every point into its page
+_MOST_POINTS = 2000  # on a curve; DVC puts every point into its page
 
 
 def prepare(job: Job) -> PreparedData:
@@ -50,9 +50,9 @@ def evaluate(job: Job) -> None:
 
     write_json(outputs / "metrics.json", {name: run.result[name] for name in _METRICS})
     stride = 1 + run.result["steps"] // _MOST_POINTS
-    steps = (event for event in folder.events.of_kind("step") if event["step"] % stride == 0)
-    write_json(outputs / "loss.json", [{"step": e["step"], "loss": e["loss"]} for e in steps])
-    write_json(outputs / "epochs.json", list(folder.events.of_kind("epoch")))
+    steps = [event for event in folder.events.of_kind("step") if event["step"] % stride == 0]
+    for name in ("loss", "accuracy"):
+        write_json(outputs / f"{name}.json", [{"step": e["step"], name: e[name]} for e in steps])
     classes = run.result["classes"]
     with np.load(folder.predictions) as file:
         pairs = zip(file["label"], file["predicted"], strict=True)
