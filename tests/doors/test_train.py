@@ -25,6 +25,15 @@ def test_the_model_learns_real_digits(result):
     assert result["validation_accuracy"] > 0.93
 
 
+def test_the_accuracy_is_that_of_the_saved_model_in_plain_keras(shell, result, mesh_of_eight):
+    import keras
+
+    data = shell.root / "data/experiments/mnist"
+    model = keras.saving.load_model(shell.root / "first/model.keras")
+    predicted = model.predict(np.load(data / "test-images.npy"), 1000, verbose=0).argmax(1)
+    assert (predicted == np.load(data / "test-labels.npy")).mean() == result["test_accuracy"]
+
+
 def test_the_run_folder_has_the_result_and_every_step(shell, result):
     folder = shell.root / "first"
     assert read(folder / "result.json") == result

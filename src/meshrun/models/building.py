@@ -16,11 +16,11 @@ from meshrun.models import MODELS
 
 
 @contextmanager
-def unallocated() -> Iterator[None]:
+def unallocated() -> Iterator[keras.StatelessScope]:
     """Variables made here get a shape and an initializer, and never any memory."""
     try:
-        with keras.StatelessScope(initialize_variables=False):
-            yield
+        with keras.StatelessScope(initialize_variables=False) as scope:
+            yield scope
     finally:
         # Keras would allocate them when the next stateless call ends.
         global_state.set_global_attribute("uninitialized_variables", [])
@@ -41,6 +41,17 @@ def build(model: Mapping[str, Any], image_shape: Sequence[int], num_classes: int
             f"model: {name} cannot be built for images of shape {tuple(image_shape)} with "
             f"the arguments {arguments}: {reason}"
         ) from None
+
+
+def load(path: Path) -> tuple[keras.Model, dict[str, NDArray[Any]]]:
+    """A saved model, unallocated, and its weights by path.
+
+    A plain load would first spend seconds compiling random values that it then overwrites.
+    """
+    with unallocated() as scope:
+        model = keras.saving.load_model(path)
+    values = {variable.path: scope.get_current_value(variable) for variable in model.weights}
+    return model, {name: keras.ops.convert_to_numpy(value) for name, value in values.items()}
 
 
 def save(model: keras.Model, weights: Mapping[str, NDArray[Any]], path: Path) -> None:

@@ -2,12 +2,12 @@
 
 import time
 
-import keras
 import numpy as np
 
 from meshrun.data.prepared import PreparedData
 from meshrun.engines.interface import Engine
 from meshrun.files import atomic
+from meshrun.models import building
 from meshrun.models.derived import DerivedModel
 from meshrun.training.placement import Placement
 from meshrun.training.run_folder import FORMAT, RunFolder
@@ -16,8 +16,9 @@ from meshrun.training.scoring import Scorer
 
 def evaluate(engine: Engine, folder: RunFolder, data: PreparedData) -> dict[str, float]:
     plan, test = folder.read_plan(), data.split("test")
-    model = DerivedModel(keras.saving.load_model(folder.model))
-    state = Placement(engine, plan, model).place(keras.ops.convert_to_numpy)
+    saved, weights = building.load(folder.model)
+    model = DerivedModel(saved)
+    state = Placement(engine, plan, model).place(lambda variable: weights[variable.path])
 
     started = time.perf_counter()
     batches = [

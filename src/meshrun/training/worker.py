@@ -25,7 +25,9 @@ _UNWANTED = ("tensorflow", "torch", "pandas", "sklearn", "matplotlib", "IPython"
 
 class _Refusal(MetaPathFinder):
     def find_spec(self, fullname: str, path: object = None, target: object = None) -> None:
-        if fullname in _UNWANTED:
+        # Keras wants scipy.signal at import only for audio files; a layer may ask for it later.
+        keras_is_loading = not hasattr(sys.modules.get("keras"), "__version__")
+        if fullname in _UNWANTED or (fullname == "scipy.signal" and keras_is_loading):
             raise ModuleNotFoundError(f"meshrun's workers do not load {fullname}", name=fullname)
 
 
