@@ -42,7 +42,7 @@ def new_workspace(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def mesh_of_eight(tmp_path_factory):
+def mesh_of_eight():
     """Eight virtual CPU devices for JAX in this process."""
     import jax
 

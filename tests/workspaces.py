@@ -48,6 +48,7 @@ class Shell:
 
     def __init__(self, root, **env):
         self.root, self.env = root, env
+        self.background_log = root.parent / f"{root.name}-background.log"
 
     def run(self, *command, status=0, **env):
         done = subprocess.run(
@@ -67,7 +68,7 @@ class Shell:
 
     @contextmanager
     def start(self, *command, **env):
-        with (self.root.parent / f"{self.root.name}-background.log").open("a") as log:
+        with self.background_log.open("a") as log:
             process = subprocess.Popen(
                 list(map(str, command)),
                 cwd=self.root,

@@ -69,11 +69,10 @@ def test_data_is_tracked_though_params_has_no_list(new_workspace):
 def test_preparing_queues_behind_another_dvc_command(new_workspace):
     shell = new_workspace()
     hold = "import dvc.repo, time\nwith dvc.repo.Repo().lock: print(flush=True); time.sleep(600)"
-    log = shell.root.parent / f"{shell.root.name}-background.log"
     with shell.start(sys.executable, "-c", hold) as holder:
         holder.stdout.readline()
         with shell.start("meshrun", "prepare", "digits") as waiting:
-            wait_for(lambda: "Waiting for another DVC command" in log.read_text())
+            wait_for(lambda: "Waiting for another DVC command" in shell.background_log.read_text())
             holder.terminate()
             assert waiting.wait() == 0
     assert stages_run(shell, "prepare@mnist") == []

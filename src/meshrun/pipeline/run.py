@@ -110,7 +110,7 @@ def start_run(
     """
     from meshrun.reports.plan_picture import draw_plan
 
-    Store(job.workspace)  # refuses a bad address while nothing is written yet
+    store = Store(job.workspace)  # refuses a bad address while nothing is written yet
     record = describe_run(job, data, hardware, plan, tags)
     folder = RunFolder(Path(out).absolute() if out else job.workspace.runs / record["name"])
     check_free(folder.path)
@@ -120,7 +120,7 @@ def start_run(
         draw_plan(plan, folder.path / "plan.png")
         folder.events.path.touch()
         write_json(folder.record, record)
-        with _tracked(job.workspace, folder, data, on_tracked) as run:
+        with _tracked(job.workspace, store, folder, data, on_tracked) as run:
             yield run
 
 
@@ -132,18 +132,19 @@ def reopen_run(workspace: Workspace, folder: RunFolder, data: PreparedData) -> I
             f"{folder.path} was trained on other data than {data.folder} now holds. "
             "Run `dvc repro` to train it again."
         )
-    with claim(folder), _tracked(workspace, folder, data) as run:
+    with claim(folder), _tracked(workspace, Store(workspace), folder, data) as run:
         yield run
 
 
 @contextmanager
 def _tracked(
     workspace: Workspace,
+    store: Store,
     folder: RunFolder,
     data: PreparedData,
     on_tracked: Callable[[str], None] | None = None,
 ) -> Iterator[Run]:
-    delivery = Delivery(Store(workspace), folder)
+    delivery = Delivery(store, folder)
     folder.events.append("status", status="RUNNING", version=folder.read_record()["version"])
     courier = Courier(delivery, on_tracked)
     try:

@@ -5,7 +5,6 @@ so one that failed halfway is simply made again.
 """
 
 import json
-from functools import cached_property
 from itertools import count, islice
 from typing import TYPE_CHECKING, Any
 
@@ -48,7 +47,7 @@ class Delivery:
         page = f"experiments/{self._receipt['experiment_id']}/runs/{self.run_id}"
         return f"{self.store.ui}/#/{page}?workflowType=machine_learning"  # not the GenAI pages
 
-    @cached_property
+    @property
     def _client(self) -> "MlflowClient":
         return self.store.connect()
 

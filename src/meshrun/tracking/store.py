@@ -23,6 +23,7 @@ DEFAULT_PORT = 5000
 class Store:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
+        self._client: MlflowClient | None = None
         self._configured = os.environ.get("MLFLOW_TRACKING_URI")
         database = quote(str(workspace.home / "mlflow.db"))
         self.uri = self._configured or f"sqlite:///{database}"
@@ -47,6 +48,12 @@ class Store:
         return None if self.is_server else (self._workspace.home / "mlartifacts").as_uri()
 
     def connect(self) -> "MlflowClient":
+        """The first call that succeeds opens the store; later ones share its client."""
+        if self._client is None:
+            self._client = self._open()
+        return self._client
+
+    def _open(self) -> "MlflowClient":
         # MLflow's defaults wait about four minutes for a dead server; delivery retries by itself.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
