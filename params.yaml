@@ -6,8 +6,13 @@ repro: [mnist]
 datasets:
   mnist: {source: mnist, validation: 0.05}
   fashion-mnist: {source: fashion-mnist, validation: 0.05}
+  mnist-80-20: {source: mnist, validation: 0.2}
   mnist-5k: {source: mnist-5k}
   synthetic: {source: synthetic}
+  imagenet-shaped:
+    {source: synthetic, image_size: 224, channels: 3, classes: 1000, examples: 2500, validation: 0.04}
+  imagenet-shaped-small:
+    {source: synthetic, image_size: 64, channels: 3, classes: 1000, examples: 1000, test_examples: 200}
 
 experiments:
   # Over 99% in one epoch.
@@ -49,3 +54,50 @@ experiments:
     optimizer: {name: adamw, learning_rate: 0.012, beta_1: 0.8, beta_2: 0.95, weight_decay: 0.05}
     schedule: {name: one_cycle}
     label_smoothing: 0.1
+
+  # Takes the TPU, or else the GPUs, or else the CPU. Batch and decay follow the number of replicas.
+  mnist-tpu:
+    dataset: mnist-80-20
+    model: {name: pooled_cnn}
+    engine: tensorflow
+    seed: 0
+    batch_size_per_device: 64
+    epochs: 14
+    optimizer: {name: rmsprop, learning_rate: 0.01}
+    schedule: {name: exponential, staircase: true, decay: 0.6, decay_on_replicas: 0.7}
+
+  # A throughput test for TPUs, on an epoch as long as ImageNet's.
+  resnet50-synthetic:
+    dataset: imagenet-shaped
+    model: {name: resnet50}
+    engine: torch_xla
+    seed: 0
+    batch_size_per_device: 128
+    epochs: 1
+    repeat: 500
+    optimizer: {name: sgd, learning_rate: 0.1, momentum: 0.9, weight_decay: 1.0e-4, coupled_decay: true}
+    log_every: 20
+    log_devices: true
+
+  # The same at a size that a CPU can bear.
+  resnet50-synthetic-small:
+    dataset: imagenet-shaped-small
+    model: {name: resnet50}
+    engine: torch_xla
+    devices: 4
+    seed: 0
+    batch_size_per_device: 4
+    epochs: 1
+    optimizer: {name: sgd, learning_rate: 0.1, momentum: 0.9, weight_decay: 1.0e-4, coupled_decay: true}
+    log_every: 20
+    log_devices: true
+
+# Overrides that are too long for a flag: meshrun compare mnist-sharded --vary variant=replicated,fsdp
+variants:
+  replicated: {mesh: {data: -1}, batch_axes: [data], sharding: []}
+  fsdp: {mesh: {data: -1}, batch_axes: [data], sharding: fsdp}
+  split-hidden:
+    mesh: {data: -1, model: 2}
+    batch_axes: [data]
+    sharding:
+      - {match: "hidden/kernel", spec: [null, model]}

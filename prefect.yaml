@@ -13,3 +13,10 @@ deployments:
     description: Train and evaluate any experiment of params.yaml.
     parameters:
       experiment: mnist
+
+  - name: default
+    entrypoint: flows/compare.py:compare
+    description: Train variants of an experiment one at a time, and set them side by side.
+    parameters:
+      experiment: mnist
+      vary: {devices: [1, 2]}

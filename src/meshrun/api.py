@@ -3,30 +3,40 @@
 from meshrun.config.workspace import Workspace
 from meshrun.data.prepared import PreparedData
 from meshrun.hardware.machine import Hardware
+from meshrun.pipeline.comparison import Comparison, compare, start_comparison
 from meshrun.pipeline.data import download, prepare
 from meshrun.pipeline.detection import detect_hardware
 from meshrun.pipeline.job import Dataset, Job, load, load_dataset
 from meshrun.pipeline.planning import plan
 from meshrun.pipeline.run import Run, start_run
+from meshrun.pipeline.variants import Grid, Variant, expand
+from meshrun.pipeline.verification import verify
 from meshrun.pipeline.whole import train
 from meshrun.services.flow_logs import log_to_prefect
 from meshrun.sharding.plan import Plan
 
 __all__ = [
+    "Comparison",
     "Dataset",
+    "Grid",
     "Hardware",
     "Job",
     "Plan",
     "PreparedData",
     "Run",
+    "Variant",
     "Workspace",
+    "compare",
     "detect_hardware",
     "download",
+    "expand",
     "load",
     "load_dataset",
     "log_to_prefect",
     "plan",
     "prepare",
+    "start_comparison",
     "start_run",
     "train",
+    "verify",
 ]

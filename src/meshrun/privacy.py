@@ -6,6 +6,7 @@ import re
 _TELEMETRY_OFF = {
     "DO_NOT_TRACK": "true",
     "DVC_NO_ANALYTICS": "1",
+    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",  # libtpu's, which JAX and torch_xla switch on
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",

@@ -5,7 +5,10 @@ its message as one plain line.
 """
 
 import logging
+import re
 from typing import NamedTuple
+
+from meshrun.errors import InputError
 
 log = logging.getLogger("meshrun")
 
@@ -28,3 +31,14 @@ def size(count: float) -> str:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
         count /= 1000
     return f"{count:.1f} TB"
+
+
+def parse_size(text: str, where: str) -> int:
+    """Bytes, from what `size` writes, or from GiB and its like."""
+    if found := re.fullmatch(r"\s*(\d{1,15}\.?\d*)\s*([kmgt])(i?)b?\s*", text, re.IGNORECASE):
+        number, unit, binary = found.groups()
+        if count := round(
+            float(number) * (1024 if binary else 1000) ** " kmgt".index(unit.lower())
+        ):
+            return int(count)
+    raise InputError(f"{where}: should be a size such as 16GB or 95GiB; got {text!r}.")

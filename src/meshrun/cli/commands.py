@@ -8,10 +8,12 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from meshrun.cli import judging
+from meshrun.cli.options import Experiment, Json, Set
 from meshrun.cli.terminal import describe_result, show
 from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError, Terminated
-from meshrun.progress import log
+from meshrun.progress import log, parse_size
 
 app = typer.Typer(
     add_completion=False,
@@ -20,17 +22,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-
-Experiment = Annotated[str, Argument(help="A name under `experiments` in params.yaml.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON document on stdout.")]
-Set = Annotated[
-    list[str] | None,
-    Option(
-        "--set",
-        metavar="KEY=VALUE",
-        help="Override a key of the experiment: dotted keys, YAML values. Repeatable.",
-    ),
-]
 
 
 def _print_version(asked: bool) -> None:
@@ -47,7 +38,7 @@ def meshrun(
         bool, Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """One experiment, any mesh, the same answer, and proof of it in MLflow."""
+    """One experiment, any engine, any mesh, the same answer, and proof of it in MLflow."""
 
 
 @app.command()
@@ -75,11 +66,16 @@ def demo(as_json: Json = False) -> None:
 
 
 @app.command()
-def hardware(as_json: Json = False) -> None:
+def hardware(
+    python: Annotated[
+        str | None, Option(metavar="PATH", help="Show the engines of another environment.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
     """List the devices, their memory, and which engines can use them."""
     from meshrun.pipeline.detection import detect_hardware
 
-    found = detect_hardware()
+    found = detect_hardware(python)
     show(found.to_json(), str(found), as_json=as_json)
 
 
@@ -104,20 +100,28 @@ def plan(
     picture: Annotated[
         Path | None, Option(metavar="FILE", help="Also draw it, as .png, .svg or .pdf.")
     ] = None,
+    device_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="What each device has, such as 16GB or 95GiB.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Resolve and draw an experiment's sharding plan. It downloads nothing."""
+    """Resolve and draw an experiment's sharding plan. It needs neither the data nor the devices."""
     from meshrun.pipeline import detection, job, planning
     from meshrun.sharding.tiles import sketch
 
     if picture and picture.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--picture {picture}: end its name with .png, .svg or .pdf.")
-    resolved = planning.plan(job.load(experiment, overrides), detection.detect_hardware())
+    memory = parse_size(device_memory, "--device-memory") if device_memory else None
+    loaded = job.load(experiment, overrides)
+    resolved, cautions = planning.preview(loaded, detection.detect_hardware(), memory)
     if picture:
         from meshrun.reports.plan_picture import draw_plan
 
         draw_plan(resolved, picture)
-    show(resolved.to_json(), f"{resolved}\n\n{sketch(resolved)}", as_json=as_json)
+    document = resolved.to_json() | {"warnings": cautions}
+    show(document, f"{resolved}\n\n{sketch(resolved)}", as_json=as_json)
+    for caution in cautions:
+        log.warning("%s", caution)
 
 
 @app.command()
@@ -137,7 +141,7 @@ def train(
 
 @app.command()
 def run(
-    flow: Annotated[str, Argument(help="A flow in prefect.yaml: train-mnist, or train.")],
+    flow: Annotated[str, Argument(help="A flow in prefect.yaml: train-mnist, train or compare.")],
     parameters: Annotated[
         list[str] | None,
         Option("--param", "-p", metavar="KEY=VALUE", help="A flow parameter, in YAML. Repeatable."),
@@ -153,6 +157,10 @@ def run(
     if overrides:
         given["overrides"] = as_mapping(given.get("overrides")) | as_mapping(overrides)
     _show_result(workspace, run_flow(workspace, flow, given), as_json)
+
+
+app.command()(judging.compare)
+app.command()(judging.verify)
 
 
 @app.command()
@@ -216,6 +224,8 @@ def _show_result(workspace: Workspace, result: Any, as_json: bool) -> None:
     from meshrun.tracking.store import Store
 
     # A user's own flow may return anything.
+    if isinstance(result, dict) and {"variants", "summary", "mlflow_url"} <= result.keys():
+        return judging.show_comparison(workspace, result, as_json)
     is_run = isinstance(result, dict) and {"weights_sha256", "mlflow_url"} <= result.keys()
     text = describe_result(result, served=Store(workspace).is_server) if is_run else str(result)
     show(result, text, as_json=as_json)

@@ -90,8 +90,12 @@ def describe_result(result: Mapping[str, Any], *, served: bool) -> str:
         "Throughput": f"{{images_per_second:,.0f}} images/s with {{engine}} on {devices}",
         "Time": "{train_seconds:.1f} s for {steps:,} steps, {compile_seconds:.1f} s compiling",
     }
-    rows = {name: text.format_map(result) for name, text in rows.items()}
-    rows["Run folder"] = result["run_dir"]
+    lines = [f"{name:<11} {text.format_map(result)}" for name, text in rows.items()]
+    return "\n".join([*lines, describe_place(result, served=served)])
+
+
+def describe_place(result: Mapping[str, Any], *, served: bool) -> str:
+    rows = {"Run folder": result["run_dir"]}
     if url := result["mlflow_url"]:
         rows["MLflow"] = url if served else f"with `meshrun up` running, open {url}"
     else:

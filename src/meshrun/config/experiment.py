@@ -27,11 +27,10 @@ DEFAULT_SECTIONS = {
     "schedule": {"name": "constant"},
 }
 Positive = Annotated[Number, Field(gt=0)]
+Decay = Annotated[Number, Field(gt=0, le=1)]
 
 
 class Optimizer(Section):
-    """The fields beside `name` are arguments of the Keras optimizer."""
-
     name: str
     learning_rate: NonNegative = 0.001
     weight_decay: NonNegative = 0.0
@@ -46,6 +45,7 @@ class Sgd(Optimizer):
     learning_rate: NonNegative = 0.01
     momentum: Fraction = 0.0
     nesterov: bool = False
+    coupled_decay: bool = False
 
     @property
     def slots(self) -> int:
@@ -79,10 +79,19 @@ class AdamW(Adam):
 class Schedule(Section):
     name: str
 
+    def on(self, replicas: int) -> Self:
+        """As it runs on that many replicas, and from then on whatever their number."""
+        return self
+
 
 class Exponential(Schedule):
-    decay: Annotated[Number, Field(gt=0, le=1)] = 0.6
+    decay: Decay = 0.6
+    decay_on_replicas: Decay | None = None
     staircase: bool = False
+
+    def on(self, replicas: int) -> Self:
+        decay = self.decay_on_replicas if replicas > 1 and self.decay_on_replicas else self.decay
+        return self.model_copy(update={"decay": decay, "decay_on_replicas": None})
 
 
 class OneCycle(Schedule):
@@ -135,6 +144,7 @@ class Experiment(Section):
     dataset: str
     model: dict[str, Any]
     engine: str = "jax"
+    python: str | dict[str, str] | None = None
     accelerator: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
     devices: int | Literal["auto"] = "auto"
     processes: Literal[1] = 1
@@ -142,15 +152,18 @@ class Experiment(Section):
     batch_axes: list[str] = ["data"]
     sharding: list[Rule] | Literal["fsdp"] = []
     precision: Literal["float32"] = "float32"
+    matmul_precision: Literal["default", "highest"] = "default"
     rewrites: bool = True
     seed: Annotated[Integer, Field(ge=0)] = 0
     batch_size: Count | None = None
     batch_size_per_device: Count | None = None
     epochs: Count = 1
+    repeat: Count = 1
     optimizer: SerializeAsAny[Optimizer]
     schedule: SerializeAsAny[Schedule]
     label_smoothing: Fraction = 0.0
     log_every: Count = 20
+    log_devices: bool = False
     stop_at_step: Count | None = None
 
     @classmethod
@@ -175,6 +188,18 @@ class Experiment(Section):
         if not isinstance(fields, Mapping) or not isinstance(fields.get("name"), str):
             raise ValueError("should be a map with a name, such as {name: sharded_cnn}")
         return fields
+
+    def python_for(self, engine: str) -> str | None:
+        """The interpreter of that engine's workers, where it is not meshrun's own."""
+        return self.python.get(engine) if isinstance(self.python, dict) else self.python
+
+    @field_validator("python", mode="before")
+    @classmethod
+    def _paths(cls, python: object) -> object:
+        paths = python.values() if isinstance(python, Mapping) else [python]
+        if python is not None and not all(isinstance(path, str) and path for path in paths):
+            raise ValueError("should be an interpreter's path, or a map from engines to paths")
+        return python
 
     @field_validator("devices", mode="before")
     @classmethod

@@ -35,7 +35,9 @@ def apply(experiment: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
         for parent in parents:
             if parent in ("model", *KINDS) and isinstance(section.get(parent), str):
                 section[parent] = {"name": section[parent]}
-            section = section.setdefault(parent, {})
+            if section.get(parent) is None:
+                section[parent] = {}
+            section = section[parent]
             if not isinstance(section, dict):
                 raise InputError(f"cannot set {key}: {parent} is not a map. Set {parent} whole.")
         section[leaf] = copy.deepcopy(value)

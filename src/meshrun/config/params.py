@@ -6,6 +6,7 @@ An entry is checked when it is used, so a slip in one experiment does not stop t
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any, Self
 
 from pydantic import field_validator
@@ -34,8 +35,9 @@ class Params(Section):
     repro: list[str] = []
     datasets: dict[str, Any] = {}
     experiments: dict[str, Any] = {}
+    variants: dict[str, Any] = {}
 
-    @field_validator("repro", "datasets", "experiments", mode="wrap")
+    @field_validator("repro", "datasets", "experiments", "variants", mode="wrap")
     @classmethod
     def _may_be_blank(cls, value: object, check: Any, info: Any) -> object:
         return check(cls.model_fields[info.field_name].default if value is None else value)
@@ -47,20 +49,32 @@ class Params(Section):
             if not isinstance(document, Mapping):
                 raise InputError("should be a map with the keys datasets and experiments.")
             params = validate(cls, document, "")
-            for name in (*params.datasets, *params.experiments):
+            for name in (*params.datasets, *params.experiments, *params.variants):
                 if not _NAME.fullmatch(name):
                     raise InputError(
                         f"rename {name!r}: a name has up to 100 letters, digits, '_' and '-'."
                     )
         return params
 
-    def experiment(self, name: str, overrides: Mapping[str, Any]) -> Experiment:
+    def experiment(self, name: str, *overrides: Mapping[str, Any]) -> Experiment:
+        """Each map of `overrides` applies to what those before it have made."""
         if name not in self.experiments:
             raise InputError(unknown("experiment", name, self.experiments))
         fields = self.experiments[name]
         if isinstance(fields, Mapping):
-            fields = overriding.apply(fields, overrides)
+            fields = reduce(overriding.apply, overrides, fields)
         return Experiment.parse(fields, f"experiments.{name}")
+
+    def variant(self, name: str) -> dict[str, Any]:
+        """The overrides that `name` stands for."""
+        if name not in self.variants:
+            raise InputError(f"variants: {unknown('variant', name, self.variants)}")
+        if not isinstance(overrides := self.variants[name] or {}, Mapping):
+            raise InputError(
+                f"variants.{name}: should be a map from an experiment's keys to values; "
+                f"got {overrides!r}."
+            )
+        return overriding.as_mapping(overrides)
 
     def built_from(self, dataset: str) -> list[str]:
         """The experiments of `dvc repro` that train on `dataset`."""

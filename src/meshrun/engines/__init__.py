@@ -2,36 +2,82 @@
 
 import importlib
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
-from meshrun.engines.interface import Engine
+from meshrun.engines.interface import Engine, Options
 from meshrun.sharding.plan import Layout
+
+
+@dataclass(frozen=True)
+class Need:
+    """Something that must be installed."""
+
+    any_of: tuple[str, ...]  # the packages that provide it
+    requirements: tuple[str, ...]  # what installs it
+    extra: str | None = None  # the extra of meshrun that has those
+    replaces_engine: bool = False  # it is another build, and needs an environment of its own
 
 
 @dataclass(frozen=True)
 class EngineInfo:
     module: str
-    keras_backend: str
-    package: str
-    # For each kind of accelerator: the packages that drive it, and what installs one.
-    plugins: Mapping[str, tuple[tuple[str, ...], str]]
+    keras_backend: str  # also the framework's own module
+    needs: Need
+    # For each kind of accelerator: what drives it, or why nothing can.
+    drivers: Mapping[str, Need | str]
+    shards_weights: bool = True
+    leaves_devices_out: bool = True  # it can run on some of a machine's accelerators
+    platforms: tuple[str, ...] = ()  # none means all
+    environment: Mapping[str, str] = field(default_factory=dict)
 
 
 ENGINES = {
     "jax": EngineInfo(
         module="meshrun.engines.jax",
         keras_backend="jax",
-        package="jax",
-        plugins={
-            "gpu": (("jax-cuda13-plugin", "jax-cuda12-plugin"), "jax[cuda12]"),
-            "tpu": (("libtpu",), "jax[tpu]"),
+        needs=Need(("jax",), ("jax>=0.10.2,<0.11",)),
+        drivers={
+            "gpu": Need(
+                ("jax-cuda13-plugin", "jax-cuda12-plugin"), ("jax[cuda12]>=0.10.2,<0.11",), "cuda"
+            ),
+            "tpu": Need(("libtpu", "libtpu-nightly"), ("jax[tpu]>=0.10.2,<0.11",), "tpu"),
         },
+    ),
+    "tensorflow": EngineInfo(
+        module="meshrun.engines.tensorflow",
+        keras_backend="tensorflow",
+        needs=Need(
+            ("tensorflow", "tensorflow-cpu", "tensorflow-tpu", "tf-nightly"),
+            ("tensorflow>=2.22,<2.23",),
+            "tensorflow",
+        ),
+        drivers={
+            "gpu": Need(
+                ("nvidia-cudnn-cu12", "libcudnn"),
+                ("tensorflow[and-cuda]>=2.22,<2.23",),
+                "tensorflow-cuda",
+            ),
+            "tpu": Need(("tensorflow-tpu",), ("tensorflow-tpu",), replaces_engine=True),
+        },
+        shards_weights=False,
+    ),
+    "torch_xla": EngineInfo(
+        module="meshrun.engines.torch_xla",
+        keras_backend="torch",
+        needs=Need(("torch-xla",), ("torch>=2.9,<2.10", "torch-xla>=2.9,<2.10"), "torch"),
+        drivers={
+            "gpu": "it has no CUDA back end",
+            "tpu": Need(("libtpu", "libtpu-nightly"), ("torch-xla[tpu]>=2.9,<2.10",), "torch-tpu"),
+        },
+        leaves_devices_out=False,
+        platforms=("Linux x86_64",),
+        # Keras's search for a default device calls a function that torch_xla has removed.
+        environment={"KERAS_TORCH_DEVICE": "cpu"},
     ),
 }
 
 
-def start(name: str, layout: Layout, cache: Path) -> Engine:
+def start(name: str, layout: Layout, options: Options) -> Engine:
     """Take hold of the devices. Once a process, before Keras computes anything."""
-    engine: Engine = importlib.import_module(ENGINES[name].module).start(layout, cache)
+    engine: Engine = importlib.import_module(ENGINES[name].module).start(layout, options)
     return engine

@@ -1,14 +1,21 @@
 """All that an engine does: place state on devices, compile a step, and fetch results."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from meshrun.sharding.plan import Spec
+from meshrun.errors import InputError
+from meshrun.sharding.plan import Layout, Spec
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 Array = Any  # the engine's own type, on its devices
+
+
+class Options(NamedTuple):
+    cache: Path  # for compiled steps
+    exact_matmuls: bool  # TPUs and recent GPUs otherwise round a product's inputs
 
 
 class State(NamedTuple):
@@ -45,11 +52,15 @@ class Program(Protocol):
 
 # Returns the new state and [loss, accuracy], without waiting. The old state is used up.
 Step = Callable[[State, Batch, Clock], tuple[State, Array]]
-# From trainable weights, non-trainable weights and images to one row an image.
-Forward = Callable[[list[Array], list[Array], Array], Array]
+# From trainable weights, non-trainable weights and fields of a batch to one row an example.
+Forward = Callable[[list[Array], list[Array], list[Array]], Array]
 
 
 class Engine(Protocol):
+    device_names: list[str]  # in the mesh's order
+    # Where a step sees only its replica's examples: the mean of a tensor over the replicas.
+    mean_over_replicas: Callable[[Array], Array] | None
+
     def rewrites(self, layer: Any) -> dict[str, Callable[..., Array]]:
         """Methods of a Keras layer that have a faster form here, by name."""
 
@@ -59,12 +70,32 @@ class Engine(Protocol):
     def feed(self, value: "NDArray[Any]", spec: Spec) -> Array:
         """Put an input of one step on the devices."""
 
-    def shard_shape(self, array: Array) -> list[int]:
-        """The shape of what one device really holds."""
+    def shards(self, array: Array) -> list[Array]:
+        """What each device really holds, in the mesh's order."""
 
     def compile_step(self, program: Program, state: State, batch: Batch, clock: Clock) -> Step: ...
 
-    def compile_forward(self, forward: Forward, state: State, images: Array) -> Forward: ...
+    def compile_forward(self, forward: Forward, state: State, inputs: list[Array]) -> Forward: ...
 
     def fetch(self, array: Array) -> "NDArray[Any]":
         """Wait for the array, and bring all of it to the host."""
+
+    def peak_memory(self) -> int | None:
+        """The most bytes that an accelerator has held, where the engine can tell."""
+
+
+def cannot_start(engine: str, layout: Layout, error: BaseException) -> InputError:
+    return InputError(
+        f"accelerator: {engine} cannot start the {layout.accelerator.upper()} ({error}). Check "
+        "its driver and that no other process holds it, or set accelerator=cpu."
+    )
+
+
+def check_found(engine: str, layout: Layout, found: int) -> None:
+    if found == 0:
+        raise cannot_start(engine, layout, RuntimeError("it finds none"))
+    if found < layout.devices:
+        raise InputError(
+            f"devices: the plan needs {layout.devices}, and {engine} finds {found}. "
+            f"Set devices={found}."
+        )

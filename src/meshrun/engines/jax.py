@@ -2,7 +2,6 @@
 so BatchNorm and the gradients see the global batch."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,37 +11,47 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from meshrun.engines import jax_rewrites
-from meshrun.engines.interface import Array, Batch, Clock, Forward, Program, State, Step
-from meshrun.errors import InputError
+from meshrun.engines.interface import (
+    Array,
+    Batch,
+    Clock,
+    Forward,
+    Options,
+    Program,
+    State,
+    Step,
+    cannot_start,
+    check_found,
+)
 from meshrun.sharding.plan import Layout, Spec, axes_of
 
 _PLATFORMS = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}
 
 
-def start(layout: Layout, cache: Path) -> "JaxEngine":
+def start(layout: Layout, options: Options) -> "JaxEngine":
     jax.config.update("jax_platforms", _PLATFORMS[layout.accelerator])
     if layout.accelerator == "cpu":
         jax.config.update("jax_num_cpu_devices", layout.devices)
     if not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_compilation_cache_dir", str(options.cache))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if options.exact_matmuls:
+        jax.config.update("jax_default_matmul_precision", "highest")
     try:
         found = len(jax.devices())
     except (RuntimeError, AssertionError) as error:  # the latter when no plugin registered
-        raise InputError(
-            f"accelerator: JAX cannot start the {layout.accelerator.upper()} ({error}). "
-            "Check its driver, or set accelerator=cpu."
-        ) from None
-    if found < layout.devices:
-        raise InputError(
-            f"devices: the plan needs {layout.devices}, and JAX finds {found}. Set devices={found}."
-        )
+        raise cannot_start("jax", layout, error) from None
+    check_found("jax", layout, found)
     return JaxEngine(layout)
 
 
 class JaxEngine:
+    mean_over_replicas: Callable[[Array], Array] | None = None
+
     def __init__(self, layout: Layout) -> None:
-        devices = np.array(jax.devices()[: layout.devices]).reshape(*layout.mesh.values())
+        self._devices = jax.devices()[: layout.devices]
+        self.device_names = [f"{layout.accelerator}:{device.id}" for device in self._devices]
+        devices = np.array(self._devices).reshape(*layout.mesh.values())
         self._mesh = Mesh(devices, tuple(layout.mesh))
         self._by_example = self._sharding(layout.batch_spec)
         self._on_cpu = layout.accelerator == "cpu"
@@ -61,8 +70,9 @@ class JaxEngine:
     def feed(self, value: NDArray[Any], spec: Spec) -> Array:
         return jax.device_put(value, self._sharding(spec))
 
-    def shard_shape(self, array: Array) -> list[int]:
-        return list(array.addressable_shards[0].data.shape)
+    def shards(self, array: Array) -> list[Array]:
+        held = {shard.device: shard.data for shard in array.addressable_shards}
+        return [held[device] for device in self._devices if device in held]
 
     def compile_step(self, program: Program, state: State, batch: Batch, clock: Clock) -> Step:
         def step(state: State, batch: Batch, clock: Clock) -> tuple[State, Array]:
@@ -76,9 +86,13 @@ class JaxEngine:
         jitted = jax.jit(step, donate_argnums=0, out_shardings=shardings)
         return jitted.lower(state, batch, clock).compile()
 
-    def compile_forward(self, forward: Forward, state: State, images: Array) -> Forward:
+    def compile_forward(self, forward: Forward, state: State, inputs: list[Array]) -> Forward:
         jitted = jax.jit(forward, out_shardings=self._by_example)
-        return jitted.lower(state.trainable, state.non_trainable, images).compile()
+        return jitted.lower(state.trainable, state.non_trainable, inputs).compile()
 
     def fetch(self, array: Array) -> NDArray[Any]:
         return np.asarray(array)
+
+    def peak_memory(self) -> int | None:
+        statistics = (device.memory_stats() or {} for device in self._devices)
+        return max(int(each.get("peak_bytes_in_use", 0)) for each in statistics) or None

@@ -41,7 +41,7 @@ class Device:
 
 
 def find_devices(root: Path = Path("/")) -> list[Device]:
-    """`root` is where /proc and /sys are."""
+    """`root` is where /proc, /sys and /dev are."""
     return [*_tpus(root), *_gpus(), _cpu(root)]
 
 
@@ -110,6 +110,8 @@ def _visible(rows: list[list[str]], visible: str) -> list[list[str]]:
             for row in rows
             if entry == row[0] or (entry.startswith("GPU-") and row[1].startswith(entry))
         ]
+        if entry.startswith("MIG-") and rows:  # a process gets one slice, and nothing beside it
+            return [["", entry, "", f"MIG slice of {rows[0][3]}"]]
         if not named:
             break
         chosen.append(named[0])
@@ -117,10 +119,17 @@ def _visible(rows: list[list[str]], visible: str) -> list[list[str]]:
 
 
 def _tpus(root: Path) -> list[Device]:
-    devices = []
+    chips = []
     for slot in sorted(root.glob("sys/bus/pci/devices/*")):
         chip = _TPU_CHIPS.get(_read(slot / "device"))
         if chip and _read(slot / "vendor") == _GOOGLE_PCI_VENDOR:
             name, count, gibibytes = chip
-            devices += [Device("tpu", name, gibibytes * 2**30)] * count
-    return devices
+            chips.append([Device("tpu", name, gibibytes * 2**30)] * count)
+    if not chips:  # a sandbox may hide the PCI bus, and still pass the device files on
+        model = os.environ.get("TPU_ACCELERATOR_TYPE", "").partition("-")[0]
+        device = Device("tpu", f"TPU {model}".strip(), None)
+        chips = [[device] * (1 + (model in ("v2", "v3"))) for _ in root.glob("dev/accel[0-9]*")]
+    if visible := os.environ.get("TPU_VISIBLE_CHIPS") or os.environ.get("TPU_VISIBLE_DEVICES"):
+        wanted = set(map(str.strip, visible.split(",")))
+        chips = [chip for index, chip in enumerate(chips) if str(index) in wanted]
+    return [device for chip in chips for device in chip]

@@ -15,6 +15,8 @@ class EngineSupport:
     version: str | None
     usable: list[str]
     unusable: dict[str, str]  # a kind of device that is here: why the engine cannot use it
+    missing: str | None = None  # that it is not installed, and what installs it
+    python: str | None = None  # its workers' interpreter
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,17 @@ class Hardware:
     def of_kind(self, kind: str) -> list[Device]:
         return [device for device in self.devices if device.kind == kind]
 
+    def resolve(self, engine: str, accelerator: str) -> str:
+        """What `auto` stands for."""
+        usable = (kind for kind in KINDS if kind in self.engines[engine].usable)
+        return next(usable, "cpu") if accelerator == "auto" else accelerator
+
     def choose(self, engine: str, accelerator: str) -> str:
         """The kind of device to train on. One that was asked for is never swapped for another."""
         support = self.engines[engine]
-        if accelerator == "auto":
-            accelerator = next((kind for kind in KINDS if kind in support.usable), "cpu")
+        if support.missing:
+            raise InputError(f"engine: {engine} {support.missing}.")
+        accelerator = self.resolve(engine, accelerator)
         if not self.of_kind(accelerator):
             raise InputError(
                 f"accelerator: this machine has no {accelerator.upper()} that meshrun can see "
@@ -54,6 +62,9 @@ class Hardware:
     def __str__(self) -> str:
         lines = [f"Hardware: {self.summary()}"]
         for name, support in self.engines.items():
+            if support.missing:
+                lines.append(f"  {name} {support.missing}")
+                continue
             if support.usable:
                 lines.append(f"  {name} {support.version} can use: {', '.join(support.usable)}")
             lines += [f"  {name} cannot use {k}: {why}" for k, why in support.unusable.items()]

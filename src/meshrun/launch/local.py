@@ -1,6 +1,7 @@
 """Run a job in a worker process on this machine."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -22,23 +23,29 @@ def run_worker(
     *,
     engine: str,
     accelerator: str,
+    python: str = sys.executable,
     log: Path | None = None,
-    watch: Callable[[], None] = lambda: None,
+    watch: Callable[[int], None] = lambda process_id: None,
 ) -> Any:
-    """Return the job's result, or raise its error. `watch` is called several times a second."""
+    """Return the job's result, or raise its error.
+
+    `watch` is called several times a second, with the id of the process that the worker is under.
+    """
     with tempfile.TemporaryDirectory(prefix="meshrun-") as scratch:
         request, reply = Path(scratch, "request.json"), Path(scratch, "reply.json")
         write_json(request, {"job": job, "arguments": arguments})
         # -P keeps the workspace's files from shadowing the worker's imports.
-        command = [sys.executable, "-P", "-m", "meshrun.training.worker", str(request), str(reply)]
+        command = [python, "-P", "-m", "meshrun.training.worker", str(request), str(reply)]
         output = log or Path(scratch, "worker.log")
         # The user's keras.json could change the float type or the order of the channels.
         env = _environment(engine, accelerator) | {"KERAS_HOME": scratch}
+        if python != sys.executable:
+            env["PYTHONPATH"] = _lend_source(Path(scratch, "source"))
         with leashed(command, output, env=env) as worker:
             while worker.poll() is None:
                 with suppress(subprocess.TimeoutExpired):
                     worker.wait(0.2)
-                watch()
+                watch(worker.pid)
         if not reply.exists():
             raise TransientError(f"{_cause(worker.returncode)}\n{tail(output)}".strip())
         answer = json.loads(reply.read_bytes())
@@ -50,13 +57,22 @@ def run_worker(
     raise (InputError if bad_input else MeshrunError)(answer["error"])
 
 
+def _lend_source(folder: Path) -> str:
+    """A search path with this meshrun on it, and none of the packages that lie beside it."""
+    folder.mkdir()
+    (folder / "meshrun").symlink_to(Path(__file__).resolve().parents[1])
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
 def _environment(engine: str, accelerator: str) -> dict[str, str]:
-    env = {"KERAS_BACKEND": ENGINES[engine].keras_backend}
+    env = {"KERAS_BACKEND": ENGINES[engine].keras_backend, **ENGINES[engine].environment}
     if accelerator != "tpu":
         # TPU clients otherwise ask the cloud's metadata server whether there is one.
         env |= {"NO_GCE_CHECK": "true", "TPU_SKIP_MDS_QUERY": "1"}
     if accelerator == "cpu":
         env |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+    if accelerator != "gpu":
+        env["PJRT_DEVICE"] = accelerator.upper()
     return env
 
 

@@ -6,14 +6,15 @@ channels-last pixels, 0 to 255, to logits. A new model is a builder and a line h
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, get_args
+from typing import Any, Literal, get_args, get_origin
 
 from meshrun.errors import InputError, unknown
-from meshrun.models import small_cnns
+from meshrun.models import resnet, small_cnns
 
 MODELS: dict[str, Callable[..., Any]] = {
     "compact_cnn": small_cnns.compact_cnn,
     "pooled_cnn": small_cnns.pooled_cnn,
+    "resnet50": resnet.resnet50,
     "sharded_cnn": small_cnns.sharded_cnn,
 }
 
@@ -28,10 +29,17 @@ def with_defaults(model: Mapping[str, Any]) -> dict[str, Any]:
             continue
         if key not in arguments:
             raise InputError(f"model.{key}: {unknown('key', key, ['name', *arguments])}")
-        kind, lowest, highest = get_args(arguments[key].annotation)
-        if type(value) not in (kind, int) or not lowest <= value <= highest:
-            noun = "a whole number" if kind is int else "a number"
-            raise InputError(
-                f"model.{key}: should be {noun} from {lowest} to {highest}; got {value!r}."
-            )
+        _check(f"model.{key}", value, arguments[key].annotation)
     return {key: argument.default for key, argument in arguments.items()} | dict(model)
+
+
+def _check(key: str, value: Any, annotation: Any) -> None:
+    """An argument is a `Literal`, or `Annotated` with its type, lowest value and highest."""
+    if get_origin(annotation) is Literal:
+        if value not in get_args(annotation):
+            raise InputError(f"{key}: {unknown('value', value, get_args(annotation))}")
+        return
+    kind, lowest, highest = get_args(annotation)
+    if type(value) not in (kind, int) or not lowest <= value <= highest:
+        noun = "a whole number" if kind is int else "a number"
+        raise InputError(f"{key}: should be {noun} from {lowest} to {highest}; got {value!r}.")

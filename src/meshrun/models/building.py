@@ -1,5 +1,6 @@
 """Build a model from its shapes alone, and save a trained one."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 from keras.src.backend.common import global_state
 from numpy.typing import NDArray
 
@@ -43,6 +45,30 @@ def build(model: Mapping[str, Any], image_shape: Sequence[int], num_classes: int
         ) from None
 
 
+def describe(model: Mapping[str, Any], image_shape: Sequence[int], classes: int) -> dict[str, Any]:
+    """What planning needs to know of a model."""
+    built = build(model, image_shape, classes)
+    variables = [
+        {
+            "path": variable.path,
+            "shape": list(variable.shape),
+            "itemsize": np.dtype(variable.dtype).itemsize,
+            "trainable": variable.trainable,
+        }
+        for variable in built.weights
+    ]
+    # Other layers may be fused away, but what a kernel has made is kept for the backward pass.
+    kept = [
+        output
+        for layer in built._flatten_layers()
+        if any(len(variable.shape) > 1 for variable in layer._trainable_variables)
+        for node in layer._inbound_nodes
+        for output in node.output_tensors
+    ]
+    values = sum(math.prod(n or 1 for n in output.shape[1:]) for output in kept)
+    return {"variables": variables, "activation_bytes": 4 * values}
+
+
 def load(path: Path) -> tuple[keras.Model, dict[str, NDArray[Any]]]:
     """A saved model, unallocated, and its weights by path.
 
@@ -56,8 +82,11 @@ def load(path: Path) -> tuple[keras.Model, dict[str, NDArray[Any]]]:
 
 def save(model: keras.Model, weights: Mapping[str, NDArray[Any]], path: Path) -> None:
     """Write `model`, with `weights` and a softmax, as a file that plain Keras loads."""
-    for variable in model.weights:
-        variable.assign(weights[variable.path])
+    for variable in model.variables:
+        # `assign` needs a variable that has its memory, on all back ends but JAX.
+        # Variables that are no weights are dropout's seeds, which are not saved.
+        seed = np.zeros(variable.shape, variable.dtype)
+        variable._initialize(keras.ops.convert_to_tensor(weights.get(variable.path, seed)))
     probabilities = keras.layers.Softmax(name="probabilities")(model.outputs[0])
     with atomic(path) as draft:
         keras.Model(model.inputs[0], probabilities, name=model.name).save(draft)

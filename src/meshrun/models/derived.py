@@ -4,6 +4,7 @@ It replaces methods on the layers of a private instance, so it reaches nested an
 models too, and the variables keep their paths.
 """
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,6 +16,7 @@ from keras import layers, ops
 from meshrun import randomness
 from meshrun.errors import InputError
 from meshrun.models.dropout import dropout
+from meshrun.models.moments import global_moments
 
 Tensor = Any
 # From a layer to faster forms of its methods, by name.
@@ -27,15 +29,27 @@ _DROPOUTS = (
 )
 
 
+class _Call(threading.local):
+    """TensorFlow traces each replica in a thread, and they take turns within one call."""
+
+    keys: Tensor
+    uses: Counter[str]
+    outputs: list[tuple[str, Tensor]] | None = None
+
+
 class DerivedModel:
     """Weights are passed as lists, in the order of `trainable` and `non_trainable`."""
 
-    def __init__(self, model: keras.Model, rewrites: Rewrites | None = None) -> None:
+    def __init__(
+        self,
+        model: keras.Model,
+        rewrites: Rewrites | None = None,
+        mean_over_replicas: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
         self._model = model
         self.trainable: list[keras.Variable] = model.trainable_weights
         self.non_trainable: list[keras.Variable] = model.non_trainable_weights
-        self._keys: Tensor = None
-        self._calls: Counter[str] = Counter()
+        self._call = _Call()
         for layer in model._flatten_layers(include_self=False):
             methods: dict[str, Callable[..., Tensor]] = {}
             if type(layer) in _DROPOUTS:
@@ -47,8 +61,13 @@ class DerivedModel:
                 )
             elif rewrites:
                 methods = rewrites(layer)
+            if isinstance(layer, layers.BatchNormalization):
+                layer.synchronized = False  # every engine does that, and only one takes the flag
+                methods["_moments"] = partial(global_moments, layer, mean_over_replicas)
             for name, method in methods.items():
                 setattr(layer, name, method)
+            if not layer._layers:
+                layer.call = partial(self._noted, layer, layer.call)
 
     def train(
         self,
@@ -58,12 +77,26 @@ class DerivedModel:
         keys: Tensor,
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The logits, the model's own penalties, and its new non-trainable weights."""
-        self._keys, self._calls = keys, Counter()
+        self._call.keys, self._call.uses = keys, Counter()
         with self._scope(trainable, non_trainable) as scope:
             logits = self._model(ops.cast(images, "float32"), training=True)
-            penalty = sum(self._model.losses)
-        self._keys = None
+            # Not `model.losses`, whose list one replica clears while another still needs it.
+            penalty = sum([*scope.losses, *self._model._get_regularization_losses()])
+        self._call.keys = None
         return logits, penalty, [scope.get_current_value(v) for v in self.non_trainable]
+
+    def layer_outputs(
+        self,
+        trainable: Sequence[Tensor],
+        non_trainable: Sequence[Tensor],
+        images: Tensor,
+        keys: Tensor,
+    ) -> list[tuple[str, Tensor]]:
+        """Each layer's name and output in training mode, in the order that they are computed."""
+        outputs = self._call.outputs = []
+        self.train(trainable, non_trainable, images, keys)
+        self._call.outputs = None
+        return outputs
 
     def predict(
         self, trainable: Sequence[Tensor], non_trainable: Sequence[Tensor], images: Tensor
@@ -78,6 +111,14 @@ class DerivedModel:
         mapping = list(zip(variables, values, strict=True))
         return keras.StatelessScope(mapping, collect_losses=True, initialize_variables=False)
 
+    def _noted(self, layer: keras.Layer, call: Callable[..., Any], *args: Any, **named: Any) -> Any:
+        output = call(*args, **named)
+        if self._call.outputs is not None:
+            self._call.outputs += [
+                (layer.path or layer.name, x) for x in keras.tree.flatten(output)
+            ]
+        return output
+
     def _dropout(self, layer: layers.Dropout, inputs: Tensor, training: bool = False) -> Tensor:
         if not training or layer.rate == 0:
             return inputs
@@ -91,6 +132,6 @@ class DerivedModel:
                 "a dimension, so that each example has its own mask."
             )
         mask_shape = [n or full for n, full in zip(wanted[1:], inputs.shape[1:], strict=True)]
-        self._calls[layer.path] += 1  # a layer that is used twice gets two masks
-        salt = randomness.key(layer.path, self._calls[layer.path])
-        return dropout(inputs, layer.rate, mask_shape, self._keys, salt)
+        self._call.uses[layer.path] += 1  # a layer that is used twice gets two masks
+        salt = randomness.key(layer.path, self._call.uses[layer.path])
+        return dropout(inputs, layer.rate, mask_shape, self._call.keys, salt)

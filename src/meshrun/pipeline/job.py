@@ -1,7 +1,9 @@
 """Read an experiment, and find every mistake in it that needs neither data nor hardware."""
 
+import re
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from meshrun.config.experiment import Experiment
@@ -33,6 +35,13 @@ class Job:
     config: Experiment
     overrides: dict[str, Any]
     dataset: Dataset
+    # params.yaml as it was read, so that editing it does not change a comparison halfway.
+    params: Params = field(default_factory=Params, repr=False, compare=False)
+    layers: tuple[dict[str, Any], ...] = field(default=(), repr=False, compare=False)
+
+    def varied(self, overrides: Mapping[str, Any]) -> "Job":
+        """This job with more overrides, which apply after its own."""
+        return _job(self.workspace, self.params, self.name, (*self.layers, dict(overrides)))
 
     @property
     def workspace(self) -> Workspace:
@@ -41,6 +50,12 @@ class Job:
     def blame(self) -> AbstractContextManager[None]:
         """For a block whose errors start with a key of this experiment."""
         return blame(f"{_origin(self.overrides)}: experiments.{self.name}", ".")
+
+    def without_origin(self, error: object) -> str:
+        """A message for a table whose rows are all of this experiment."""
+        return re.sub(
+            rf"^{PARAMS}( with overrides)?: experiments\.{self.name}(\.|: )", "", str(error)
+        )
 
 
 def load_dataset(name: str, workspace: Workspace | None = None) -> Dataset:
@@ -53,15 +68,24 @@ def load_dataset(name: str, workspace: Workspace | None = None) -> Dataset:
 def load(name: str, overrides: Overrides = None, workspace: Workspace | None = None) -> Job:
     """`overrides` maps dotted keys of the experiment to values, or lists `KEY=VALUE` texts."""
     workspace = workspace or Workspace.find()
-    params, changes = Params.read(workspace), as_mapping(overrides)
+    return _job(workspace, Params.read(workspace), name, (as_mapping(overrides),))
+
+
+def _job(
+    workspace: Workspace, params: Params, name: str, layers: tuple[dict[str, Any], ...]
+) -> Job:
+    changes = {key: value for layer in layers for key, value in layer.items()}
     with blame(_origin(changes)):
-        config = params.experiment(name, changes)
+        config = params.experiment(name, *layers)
         dataset = _dataset(workspace, params, config.dataset, f"experiments.{name}.dataset: ")
         with blame(f"experiments.{name}", "."):
             if config.engine not in ENGINES:
                 raise InputError(f"engine: {unknown('engine', config.engine, ENGINES)}")
+            for engine in config.python if isinstance(config.python, dict) else ():
+                if engine not in ENGINES:
+                    raise InputError(f"python: {unknown('engine', engine, ENGINES)}")
             config = config.model_copy(update={"model": with_defaults(config.model)})
-    return Job(name, config, changes, dataset)
+    return Job(name, config, changes, dataset, params, layers)
 
 
 def _origin(overrides: dict[str, Any]) -> str:

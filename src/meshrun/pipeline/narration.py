@@ -2,13 +2,16 @@
 
 from meshrun import progress
 from meshrun.progress import log
-from meshrun.training.events import Event, EventLog
+from meshrun.training.events import Event
+from meshrun.training.run_folder import RunFolder
 
 
 class Narrator:
-    def __init__(self, events: EventLog) -> None:
-        self._events = events
-        self._offset = events.path.stat().st_size
+    def __init__(self, folder: RunFolder) -> None:
+        self._events = folder.events
+        self._offset = folder.events.path.stat().st_size
+        self._by_device = folder.read_record()["experiment"]["log_devices"]
+        self._devices: list[str] = []
         self._last_step = 0
 
     def catch_up(self) -> None:
@@ -17,8 +20,14 @@ class Narrator:
 
     def _tell(self, event: Event) -> None:
         if event["event"] == "compiled":
-            self._last_step = event["last_step"]
+            self._last_step, self._devices = event["last_step"], event["device_names"]
             log.info("Compiled in %.1f s.", event["compile_seconds"])
+        elif "throughput" in event and self._by_device:
+            for device in self._devices:
+                log.info(
+                    "Device={device} Epoch={epoch} Step={step} Loss={loss:.5f} Rate={rate:.2f} "
+                    "GlobalRate={global_rate:.2f}".format(device=device, **event)
+                )
         elif "throughput" in event:
             detail = (
                 f"epoch {event['epoch']}, step {event['step']}/{self._last_step}, "

@@ -1,66 +1,121 @@
-"""Resolve an experiment's plan for this hardware. It needs no data and allocates nothing."""
+"""Resolve an experiment's plan. It needs no data and allocates nothing."""
 
-import hashlib
-import json
-from pathlib import Path
-
-from meshrun import models
+from meshrun.engines import ENGINES
 from meshrun.errors import InputError
-from meshrun.files import write_json
 from meshrun.hardware.machine import Hardware
-from meshrun.launch.local import run_worker
-from meshrun.pipeline.detection import installed_version
+from meshrun.launch.environment import Environment
+from meshrun.pipeline import cautions
+from meshrun.pipeline.detection import with_engine_in
 from meshrun.pipeline.job import Job
+from meshrun.pipeline.shapes import shapes
 from meshrun.progress import log
 from meshrun.sharding import mesh, rules
-from meshrun.sharding.plan import Layout, Plan, Variable
+from meshrun.sharding.plan import Layout, Plan
+
+_MOST_EXAMPLES_AN_EPOCH = 100_000_000  # their order is held in memory
+
+
+def plan(job: Job, hardware: Hardware) -> Plan:
+    """The plan that trains here."""
+    resolved = checked_plan(job, hardware)
+    hardware = as_the_workers_see(job, hardware)
+    for caution in cautions.idle(job, hardware, resolved) + cautions.memory(
+        job, hardware, resolved
+    ):
+        log.warning("%s", caution)
+    return resolved
+
+
+def checked_plan(job: Job, hardware: Hardware) -> Plan:
+    """`plan` without its warnings."""
+    return _resolve(job, fitting_layouts(job, hardware))
+
+
+def preview(job: Job, hardware: Hardware, memory: int | None = None) -> tuple[Plan, list[str]]:
+    """The plan for the devices that `job` asks for, here or not, and what to beware of.
+
+    `memory` is the bytes of each of those devices.
+    """
+    hardware = as_the_workers_see(job, hardware)
+    resolved = _resolve(job, asked_layouts(job, hardware))
+    try:
+        fitting_layouts(job, hardware)
+    except InputError as error:
+        found = [f"This machine cannot train this plan: {error}"]
+    else:
+        found = cautions.idle(job, hardware, resolved)
+    return resolved, found + cautions.memory(job, hardware, resolved, memory)
+
+
+def as_the_workers_see(job: Job, hardware: Hardware) -> Hardware:
+    """`hardware`, with the job's engine as it is in the environment that `python` names."""
+    if (python := job.config.python_for(job.config.engine)) is None:
+        return hardware
+    with job.blame():
+        return with_engine_in(
+            hardware, job.config.engine, Environment.of(python, job.workspace.home)
+        )
+
+
+def asked_layouts(job: Job, hardware: Hardware) -> list[Layout]:
+    """The layouts that `job` asks for. This machine only decides what `auto` stands for."""
+    config = job.config
+    accelerator = hardware.resolve(config.engine, config.accelerator)
+    devices = hardware.of_kind(accelerator)
+    if config.devices != "auto":
+        available = config.devices
+    else:
+        available = (
+            (devices[0].cores or len(devices)) if devices else mesh.fixed_devices(config.mesh)
+        )
+    with job.blame():
+        return mesh.layouts(config, accelerator, available)
 
 
 def fitting_layouts(job: Job, hardware: Hardware) -> list[Layout]:
     """The part of planning that needs no model, and so answers at once."""
+    config, hardware = job.config, as_the_workers_see(job, hardware)
     with job.blame():
-        rules.check_axes(job.config.sharding, job.config.mesh)
-        accelerator = hardware.choose(job.config.engine, job.config.accelerator)
+        accelerator = hardware.choose(config.engine, config.accelerator)
         devices = hardware.of_kind(accelerator)
-        layouts = mesh.layouts(job.config, accelerator, devices[0].cores or len(devices))
-        examples = job.dataset.source.split_sizes()["train"]
-        if layouts[0].batch_size > examples:
-            key = "batch_size_per_device" if job.config.batch_size_per_device else "batch_size"
+        layouts = mesh.layouts(config, accelerator, devices[0].cores or len(devices))
+        _check(job, layouts[0])
+        some = accelerator != "cpu" and layouts[0].devices < len(devices)
+        if some and not ENGINES[config.engine].leaves_devices_out:
             raise InputError(
-                f"{key}: a batch of {layouts[0].batch_size:,} is larger than the {examples:,} "
-                f"training examples of {job.dataset.name}. Lower it."
+                f"devices: {config.engine} takes all {len(devices)} {accelerator.upper()} devices "
+                f"or none. Set devices={len(devices)}, or hide some with TPU_VISIBLE_CHIPS."
             )
     return layouts
 
 
-def plan(job: Job, hardware: Hardware) -> Plan:
-    layouts = fitting_layouts(job, hardware)
-    with job.blame():
-        resolved = rules.resolve(
-            layouts, job.config.sharding, _variables(job), job.config.optimizer.slots
+def _check(job: Job, layout: Layout) -> None:
+    """What is wrong on any machine."""
+    config = job.config
+    if not ENGINES[config.engine].shards_weights and rules.splits_weights(config.sharding, layout):
+        able = [name for name, engine in ENGINES.items() if engine.shards_weights]
+        raise InputError(
+            f"sharding: {config.engine} cannot shard weights; {' and '.join(able)} can. "
+            f"Set engine={able[0]}, or keep the weights whole with 'sharding=[]'."
         )
-    unusable = hardware.engines[job.config.engine].unusable
-    for kind in sorted({device.kind for device in hardware.devices} - {"cpu"}):
-        idle = len(hardware.of_kind(kind)) - (kind == resolved.accelerator) * resolved.devices
-        if idle > 0:
-            why = unusable.get(kind, "see the keys accelerator and devices")
-            log.warning("This plan leaves %d %s idle: %s.", idle, kind.upper(), why)
-    return resolved
+    examples = job.dataset.source.split_sizes()["train"] * config.repeat
+    if layout.batch_size > examples:
+        key = "batch_size_per_device" if config.batch_size_per_device else "batch_size"
+        raise InputError(
+            f"{key}: a batch of {layout.batch_size:,} is larger than the {examples:,} "
+            f"training examples of {job.dataset.name}. Lower it."
+        )
+    if examples > _MOST_EXAMPLES_AN_EPOCH:
+        raise InputError(
+            f"repeat: it makes an epoch of {examples:,} examples, and the limit is "
+            f"{_MOST_EXAMPLES_AN_EPOCH:,}. Lower it, and raise epochs."
+        )
 
 
-def _variables(job: Job) -> list[Variable]:
-    """Only Keras knows the shapes, and it takes seconds to load, so its answer is kept."""
-    outline = job.dataset.source.outline()
-    question = {
-        "model": job.config.model,
-        "image_shape": outline.image_shape,
-        "classes": len(outline.classes),
-    }
-    digest = hashlib.sha256(json.dumps([question, installed_version("keras")]).encode())
-    for source in sorted(Path(models.__file__).parent.glob("*.py")):
-        digest.update(source.read_bytes())
-    cached = job.workspace.state("shapes") / f"{digest.hexdigest()}.json"
-    if not cached.exists():
-        answer = run_worker("describe", question, engine=job.config.engine, accelerator="cpu")
-        write_json(cached, answer)
-    return [Variable(**variable) for variable in json.loads(cached.read_bytes())]
+def _resolve(job: Job, layouts: list[Layout]) -> Plan:
+    config = job.config
+    with job.blame():
+        _check(job, layouts[0])
+        return rules.resolve(
+            layouts, config.sharding, shapes(job).variables, config.optimizer.slots
+        )

@@ -11,8 +11,10 @@ from typing import Any
 
 from meshrun.data.prepared import PreparedData
 from meshrun.hardware.machine import Hardware
-from meshrun.pipeline.detection import installed_version
+from meshrun.launch.environment import Environment
+from meshrun.pipeline.detection import installed_version, with_engine_in
 from meshrun.pipeline.job import Job
+from meshrun.sharding.mesh import replicas
 from meshrun.sharding.plan import Plan
 from meshrun.training.run_folder import FORMAT
 
@@ -22,25 +24,44 @@ _PACKAGES = ("meshrun", "keras", "jax", "jaxlib", "numpy", "mlflow", "prefect", 
 def describe_run(
     job: Job, data: PreparedData, hardware: Hardware, plan: Plan, tags: Mapping[str, str]
 ) -> dict[str, Any]:
-    identity = uuid.uuid4().hex
-    on = f"-on-{job.dataset.name}" if "dataset" in job.overrides else ""
+    config = job.config
+    python = config.python_for(config.engine)
     resolved = {
+        "python": python,
         "accelerator": plan.accelerator,
         "devices": plan.devices,
         "mesh": plan.mesh,
         "batch_size": plan.batch_size,
         "batch_size_per_device": plan.batch_size // plan.ways(plan.batch_axes),
+        "schedule": config.schedule.on(replicas(config, plan)).model_dump(),
     }
+    workers = Environment.of(python, job.workspace.home)
+    record = describe_origin(
+        job,
+        f"{job.name}-on-{job.dataset.name}" if "dataset" in job.overrides else job.name,
+        with_engine_in(hardware, config.engine, workers),
+        tags,
+    )
+    return record | {
+        "experiment": config.model_dump(mode="json") | resolved,
+        "data": {key: value for key, value in data.to_json().items() if key != "path"}
+        | {"recipe": data.manifest["recipe"]},
+        "packages": record["packages"] | {k: v for k, v in workers.versions.items() if k != "pip"},
+    }
+
+
+def describe_origin(
+    job: Job, stem: str, hardware: Hardware, tags: Mapping[str, str]
+) -> dict[str, Any]:
+    """The part of a record that a comparison has too. Its name starts with `stem`."""
+    identity = uuid.uuid4().hex
     versions = {name: installed_version(name) for name in _PACKAGES}
     return {
         "version": FORMAT,
         "id": identity,
-        "name": f"{job.name}{on}-{time.strftime('%Y%m%d-%H%M%S')}-{identity[:4]}",
+        "name": f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{identity[:4]}",
         "created": time.time(),
         "experiment_name": job.name,
-        "experiment": job.config.model_dump(mode="json") | resolved,
-        "data": {key: value for key, value in data.to_json().items() if key != "path"}
-        | {"recipe": data.manifest["recipe"]},
         "hardware": hardware.to_json() | {"summary": hardware.summary()},
         "platform": platform.platform(),
         "packages": {"python": platform.python_version()} | versions,

@@ -14,15 +14,18 @@ _FIGURES = {
         "images_per_second",
         "train_seconds",
         "weights_sha256",
+        "peak_device_memory_bytes",
     ],
+    "measured": ["peak_memory_bytes"],
     "evaluated": ["test_accuracy"],
+    "probed": [],
 }
 
 
 def write_result(folder: RunFolder, delivery: Delivery) -> dict[str, Any]:
     """Write and return the result; it is empty, and no file, until the run has been evaluated."""
     events = {e["event"]: e for e, _ in folder.events.since(0) if e["event"] in _FIGURES}
-    if "evaluated" not in events:
+    if not events.keys() & {"evaluated", "probed"}:
         return {}
     record = folder.read_record()
     result = {
@@ -30,7 +33,11 @@ def write_result(folder: RunFolder, delivery: Delivery) -> dict[str, Any]:
         "experiment": record["experiment_name"],
         "dataset": record["experiment"]["dataset"],
         "engine": record["experiment"]["engine"],
-        **{name: events[kind][name] for kind, names in _FIGURES.items() for name in names},
+        **{
+            name: events.get(kind, {}).get(name)
+            for kind, names in _FIGURES.items()
+            for name in names
+        },
         "classes": record["data"]["classes"],
         "run_dir": str(folder.path),
         "mlflow_run_id": delivery.run_id if delivery.complete else None,

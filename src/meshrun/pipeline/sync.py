@@ -6,8 +6,8 @@ from pathlib import Path
 
 from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError, MeshrunError
+from meshrun.pipeline.lifecycle import claim, end_run
 from meshrun.pipeline.result import write_result
-from meshrun.pipeline.run import claim, end_run
 from meshrun.progress import log
 from meshrun.tracking.courier import explain
 from meshrun.tracking.delivery import Delivery
@@ -21,7 +21,9 @@ def sync(workspace: Workspace, paths: Sequence[Path] = ()) -> list[dict[str, str
     for path in paths:
         if not RunFolder(path).record.is_file():
             raise InputError(f"{path} is no run folder: it has no run.json.")
-    found = paths or [record.parent for record in sorted(workspace.runs.glob("*/run.json"))]
+    tops = paths or [record.parent for record in sorted(workspace.runs.glob("*/run.json"))]
+    # A comparison's folder holds those of its variants.
+    found = [r.parent for top in tops for r in (top / "run.json", *sorted(top.glob("*/run.json")))]
     delivered, failures = [], []
     for folder in (RunFolder(path.absolute()) for path in found):
         try:

@@ -9,8 +9,9 @@ from meshrun.hardware.machine import Hardware
 from meshrun.pipeline.data import prepare
 from meshrun.pipeline.detection import detect_hardware
 from meshrun.pipeline.job import Job, load
+from meshrun.pipeline.lifecycle import check_free
 from meshrun.pipeline.planning import plan
-from meshrun.pipeline.run import check_free, start_run
+from meshrun.pipeline.run import start_run
 from meshrun.progress import log
 from meshrun.sharding.plan import Plan
 

@@ -55,3 +55,8 @@ def find_deployment(workspace: Workspace, name: str) -> Deployment:
         f"{_FILE}: {unknown('flow', name, {deployment.flow for deployment in deployments})} "
         "Any experiment runs with `meshrun run train --param experiment=NAME`."
     )
+
+
+def has_flow(workspace: Workspace, name: str) -> bool:
+    listed = read_deployments(workspace) if (workspace.root / _FILE).exists() else []
+    return any(deployment.flow == name for deployment in listed)

@@ -12,6 +12,7 @@ from meshrun.errors import InputError, unknown
 from meshrun.pipeline.detection import detect_hardware
 from meshrun.pipeline.job import load
 from meshrun.pipeline.planning import fitting_layouts
+from meshrun.pipeline.variants import expand
 from meshrun.privacy import redact
 from meshrun.progress import log
 from meshrun.services import prefect_toml, servers
@@ -27,7 +28,11 @@ def run_flow(workspace: Workspace, name: str, given: Mapping[str, Any]) -> Any:
         # Prefect takes many seconds to start, and a mistake should not wait for that.
         parameters["experiment"] = str(parameters["experiment"])
         job = load(parameters["experiment"], parameters.get("overrides"), workspace)
-        fitting_layouts(job, detect_hardware())
+        seeds = parameters.get("seeds", 1)
+        if deployment.flow != "compare":
+            fitting_layouts(job, detect_hardware())
+        elif isinstance(seeds, int):  # Prefect explains anything else
+            parameters["vary"] = expand(job, detect_hardware(), parameters.get("vary"), seeds).axes
 
     servers.use_workspace_for_prefect(workspace)
     with chdir(workspace.root):

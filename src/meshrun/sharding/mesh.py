@@ -13,7 +13,7 @@ def layouts(experiment: Experiment, accelerator: str, available: int) -> list[La
 
     There is a choice only under `devices: auto` on a CPU, and all of it has one global batch.
     """
-    fixed = _fixed_devices(experiment.mesh)
+    fixed = fixed_devices(experiment.mesh)
     if fixed > MAX_DEVICES:
         raise InputError(f"mesh: it needs {fixed} devices, and the limit is {MAX_DEVICES}.")
     if experiment.devices != "auto":
@@ -37,12 +37,19 @@ def layouts(experiment: Experiment, accelerator: str, available: int) -> list[La
     return [layout for layout in wider if _divides_batch(layout)] + [fewest]
 
 
-def _fixed_devices(mesh: Mapping[str, int]) -> int:
+def replicas(experiment: Experiment, layout: Layout) -> int:
+    """How many the batch and the schedule count. A CPU's spare cores are none of them."""
+    if layout.accelerator == "cpu" and experiment.devices == "auto":
+        return math.prod(abs(experiment.mesh[axis]) for axis in experiment.batch_axes)
+    return layout.ways(layout.batch_axes)
+
+
+def fixed_devices(mesh: Mapping[str, int]) -> int:
     return math.prod(size for size in mesh.values() if size != -1)
 
 
 def _fill(mesh: Mapping[str, int], devices: int) -> dict[str, int]:
-    rest = devices // _fixed_devices(mesh)
+    rest = devices // fixed_devices(mesh)
     return {axis: rest if size == -1 else size for axis, size in mesh.items()}
 
 
@@ -57,7 +64,7 @@ def _layout(experiment: Experiment, accelerator: str, devices: int) -> Layout:
             f"mesh: {format_mesh(experiment.mesh)} does not fit {devices} "
             f"{accelerator.upper()} device{'s' * (devices > 1)}. "
             f"Set mesh={format_mesh(_nearest_mesh(experiment.mesh, devices))!r}, or keep it on "
-            f"virtual devices with accelerator=cpu and devices={_fixed_devices(experiment.mesh)}."
+            f"virtual devices with accelerator=cpu and devices={fixed_devices(experiment.mesh)}."
         )
     ways = math.prod(mesh[axis] for axis in experiment.batch_axes)
     if experiment.batch_size_per_device:

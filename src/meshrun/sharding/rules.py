@@ -19,21 +19,10 @@ from meshrun.sharding.plan import (
 Sharding = Sequence[Rule] | Literal["fsdp"]
 
 
-def check_axes(sharding: Sharding, mesh: Collection[str]) -> None:
-    """The mistakes that show without the model."""
-    for index, rule in enumerate([] if sharding == "fsdp" else sharding):
-        axes = [axis for entry in rule.spec for axis in axes_of(entry)]
-        for axis in axes:
-            if axis not in mesh:
-                raise InputError(f"{_name(index, rule)}: {unknown('mesh axis', axis, mesh)}")
-            if axes.count(axis) > 1:
-                raise InputError(
-                    f"{_name(index, rule)}: the axis {axis!r} is repeated. Use it on one dimension."
-                )
-
-
-def _name(index: int, rule: Rule) -> str:
-    return f"sharding.{index} (match {rule.match!r})"
+def splits_weights(sharding: Sharding, layout: Layout) -> bool:
+    specs = [["data"]] if sharding == "fsdp" else [rule.spec for rule in sharding]
+    axes = (axis for spec in specs for entry in spec for axis in axes_of(entry))
+    return any(layout.mesh.get(axis, 1) > 1 for axis in axes)
 
 
 def resolve(
@@ -41,7 +30,6 @@ def resolve(
 ) -> Plan:
     """The plan for the first of `layouts` on which the rules work."""
     *preferred, last = layouts
-    check_axes(sharding, last.mesh)
     for layout in preferred:
         try:
             return _plan(layout, sharding, variables, slots)
@@ -73,16 +61,26 @@ def _fsdp(variable: Variable, layout: Layout) -> Spec:
 def _match(rules: Sequence[Rule], variables: Sequence[Variable], layout: Layout) -> dict[str, Spec]:
     specs: dict[str, Spec] = {}
     for index, rule in enumerate(rules):
-        where = _name(index, rule)
+        where = f"sharding.{index} (match {rule.match!r})"
         matched = [variable for variable in variables if re.search(rule.match, variable.path)]
         if not matched:
             paths = ", ".join(variable.path for variable in variables[:50])
             raise InputError(f"{where}: it matches no variable. The model has: {paths}.")
+        _check_axes(rule.spec, layout.mesh, f"{where} on {matched[0].path}")
         for variable in matched:
             if variable.path not in specs:
                 _check(rule.spec, variable, layout, f"{where} on {variable.path}")
                 specs[variable.path] = rule.spec
     return specs
+
+
+def _check_axes(spec: Spec, mesh: Collection[str], where: str) -> None:
+    axes = [axis for entry in spec for axis in axes_of(entry)]
+    for axis in axes:
+        if axis not in mesh:
+            raise InputError(f"{where}: {unknown('mesh axis', axis, mesh)}")
+        if axes.count(axis) > 1:
+            raise InputError(f"{where}: the axis {axis!r} is repeated. Use it on one dimension.")
 
 
 def _check(spec: Spec, variable: Variable, layout: Layout, where: str) -> None:

@@ -1,6 +1,7 @@
 """Which devices hold which part of an array."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import pairwise, product
 
 from meshrun.sharding.plan import Layout, Plan, Spec, axes_of
@@ -14,6 +15,17 @@ def holders(layout: Layout, spec: Spec) -> list[list[int]]:
         position = dict(zip(layout.mesh, place, strict=True))
         shards[tuple(position[axis] for axis in splitting)].append(device)
     return [shards[index] for index in sorted(shards)]
+
+
+def slices(layout: Layout, spec: Spec, shape: Sequence[int]) -> list[tuple[slice, ...]]:
+    """For each device, its part of an array. Dimensions past the end of `spec` are whole."""
+    cuts = []
+    for length, entry in zip(shape, spec, strict=False):
+        step = length // layout.ways(entry)
+        cuts.append([slice(start, start + step) for start in range(0, length, step)])
+    parts = zip(product(*cuts), holders(layout, spec), strict=True)
+    held = {device: part for part, devices in parts for device in devices}
+    return [held[device] for device in range(layout.devices)]
 
 
 def label(devices: list[int]) -> str:

@@ -5,6 +5,8 @@ so one that failed halfway is simply made again.
 """
 
 import json
+import threading
+from collections.abc import Mapping
 from itertools import count, islice
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 _EVENTS_A_BATCH = 250  # MLflow takes 1,000 metrics a call
 _ID_TAG = "meshrun_id"
+_CREATING = threading.Lock()  # a comparison and its variants are delivered side by side
 
 
 class Delivery:
@@ -113,30 +116,34 @@ class Delivery:
         from mlflow.entities import Dataset, DatasetInput, Param, RunTag
 
         experiment_id = self._experiment_id()
-        # An earlier attempt may have created the run and never heard so.
-        earlier = client.search_runs([experiment_id], f"tags.{_ID_TAG} = '{record['id']}'")
-        run = (
-            earlier[0]
-            if earlier
-            else client.create_run(
-                experiment_id,
-                int(record["created"] * 1000),
-                {_ID_TAG: record["id"]},
-                record["name"],
-            )
-        )
-        run_id = run.info.run_id
+        family = {}
+        if parent := record.get("parent"):
+            family["mlflow.parentRunId"] = self._find_or_create(experiment_id, parent, {})
+        run_id = self._find_or_create(experiment_id, record, family)
         params = [Param(*pair) for pair in translation.parameters(record).items()]
         for start in range(0, len(params), 100):
             client.log_batch(run_id, params=params[start : start + 100])
         client.log_batch(run_id, tags=[RunTag(*pair) for pair in translation.tags(record).items()])
-        data = record["data"]
-        dataset = Dataset(
-            record["experiment"]["dataset"], data["dvc_hash"], "dvc", json.dumps(data["recipe"])
-        )
-        client.log_inputs(run_id, [DatasetInput(dataset)])
+        if data := record.get("data"):
+            dataset = Dataset(
+                record["experiment"]["dataset"], data["dvc_hash"], "dvc", json.dumps(data["recipe"])
+            )
+            client.log_inputs(run_id, [DatasetInput(dataset)])
         self._attach(run_id, ["run.json", "plan.json", "plan.png"])
         self._sign(experiment_id=experiment_id, run_id=run_id, offset=0)
+
+    def _find_or_create(
+        self, experiment_id: str, record: Mapping[str, Any], tags: dict[str, str]
+    ) -> str:
+        """An earlier attempt may have created the run and never heard so; so may a child of it."""
+        with _CREATING:
+            found = self._client.search_runs([experiment_id], f"tags.{_ID_TAG} = '{record['id']}'")
+            if found:
+                return str(found[0].info.run_id)
+            started, tags = int(record["created"] * 1000), {_ID_TAG: record["id"], **tags}
+            return str(
+                self._client.create_run(experiment_id, started, tags, record["name"]).info.run_id
+            )
 
     def _attach(self, run_id: str, names: list[str]) -> None:
         for name in names:
@@ -160,7 +167,13 @@ class Delivery:
                 from meshrun.tracking.model import log_model
 
                 client.set_tag(run_id, "weights_sha256", event["weights_sha256"])
-                log_model(client, run_id, self._folder)
+                if not self._folder.probe.exists():  # a probe keeps no model
+                    log_model(client, run_id, self._folder)
+            elif event["event"] == "judged":
+                for key, value in event["tags"].items():
+                    client.set_tag(run_id, key, value)
+                if event["text"]:
+                    self._describe(run_id, event["heading"], event["text"])
             elif event["event"] == "status":
                 self._set_status(run_id, event)
 
@@ -170,7 +183,10 @@ class Delivery:
             return
         if reason := event.get("reason"):
             self._client.set_tag(run_id, "reason", reason[:5000])
-            # The description, at the top of the run's page. Indented, it is not read as Markdown.
-            quoted = "".join(f"\n    {line}" for line in reason[:4000].splitlines())
-            self._client.set_tag(run_id, "mlflow.note.content", f"{event['status']}:\n{quoted}")
+            self._describe(run_id, event["status"], reason)
         self._client.set_terminated(run_id, event["status"], round(event["time"] * 1000))
+
+    def _describe(self, run_id: str, heading: str, text: str) -> None:
+        """The description, at the top of the run's page. Indented, it is not read as Markdown."""
+        quoted = "".join(f"\n    {line}" for line in text.splitlines())
+        self._client.set_tag(run_id, "mlflow.note.content", f"{heading}:\n{quoted}"[:7900])

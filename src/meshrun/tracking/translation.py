@@ -1,6 +1,7 @@
 """What a run's record and events are called in MLflow."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,13 +14,16 @@ _METRICS = {
     "step": ("step", ["loss", "learning_rate", "throughput"]),
     "epoch": ("epoch", ["train_loss", "train_accuracy", "validation_loss", "validation_accuracy"]),
     "compiled": (None, ["devices", "processes", "compile_seconds"]),
-    "trained": (None, ["steps", "images_per_second", "train_seconds"]),
+    "trained": (None, ["steps", "images_per_second", "train_seconds", "peak_device_memory_bytes"]),
+    "measured": (None, ["peak_memory_bytes"]),
     "evaluated": (None, ["test_accuracy"]),
 }
 
 
 def metrics(event: Event) -> Iterator[tuple[str, float, int]]:
     """(name, value, step) for each figure in `event`."""
+    for name, value in event.get("metrics", {}).items():
+        yield name, value, 0
     counter, names = _METRICS.get(event["event"], (None, []))
     for name in names:
         if event.get(name) is not None:
@@ -27,17 +31,17 @@ def metrics(event: Event) -> Iterator[tuple[str, float, int]]:
 
 
 def parameters(record: Mapping[str, Any]) -> dict[str, str]:
-    return dict(_dotted(record["experiment"])) | dict(
-        _dotted({"dataset": record["data"]["recipe"]})
-    )
+    """A comparison's own record, and that of a variant that could not start, have no data."""
+    recipe = record.get("data", {}).get("recipe", {})
+    return dict(_dotted(record["experiment"])) | dict(_dotted({"dataset": recipe}))
 
 
 def tags(record: Mapping[str, Any]) -> dict[str, str]:
-    cpu = record["hardware"]["devices"][-1]
+    cpu, data = record["hardware"]["devices"][-1], record.get("data", {})
     found = {
-        "dataset": record["experiment"]["dataset"],
-        "data_fingerprint": record["data"]["fingerprint"],
-        "dvc_hash": record["data"]["dvc_hash"],
+        "dataset": record["experiment"].get("dataset"),
+        "data_fingerprint": data.get("fingerprint"),
+        "dvc_hash": data.get("dvc_hash"),
         "hardware": record["hardware"]["summary"],
         "hardware.cpu_cores": cpu["cores"],
         "platform": record["platform"],
@@ -58,4 +62,8 @@ def _dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, st
             yield from _dotted(value, f"{prefix}{key}.")
         else:
             text = value if isinstance(value, str) else json.dumps(value)
-            yield f"{prefix}{key}", text[:_LONGEST_VALUE]
+            # A variant that was refused may have any key, and MLflow takes few characters.
+            yield (
+                re.sub(r"[^\w.-]|\.(?=\.|$)|^\.", "_", f"{prefix}{key}")[:250] or "_",
+                text[:_LONGEST_VALUE],
+            )

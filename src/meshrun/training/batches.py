@@ -16,11 +16,14 @@ U = TypeVar("U")
 
 
 class Epoch:
-    """One shuffled pass. The last partial batch is dropped, so every step has one shape."""
+    """`repeat` passes, shuffled together. The last partial batch is dropped, so every step has one
+    shape."""
 
-    def __init__(self, split: Split, batch_size: int, seed: int, number: int) -> None:
+    def __init__(
+        self, split: Split, batch_size: int, seed: int, number: int, repeat: int = 1
+    ) -> None:
         self._split, self._batch_size, self._seed = split, batch_size, seed
-        count = len(split.labels)
+        count = len(split.labels) * repeat
         per_epoch = count // batch_size
         self.steps = range((number - 1) * per_epoch + 1, number * per_epoch + 1)
         self._order = randomness.permutation(randomness.key(seed, "order", number), count)
@@ -29,6 +32,7 @@ class Epoch:
         start = self.steps.index(step) * self._batch_size
         rows = self._order[start : start + self._batch_size]
         keys = randomness.bits(randomness.key(self._seed, "step", step), rows).astype(np.int32)
+        rows = rows % len(self._split.labels)
         return Batch(self._split.images[rows], self._split.labels[rows], keys)
 
 

@@ -23,7 +23,7 @@ def evaluate(engine: Engine, folder: RunFolder, data: PreparedData) -> dict[str,
     started = time.perf_counter()
     batches = [
         (probabilities.argmax(axis=1), probabilities.max(axis=1))
-        for probabilities, _ in Scorer(engine, plan, model.predict, state, test).outputs(state)
+        for probabilities, _ in Scorer(engine, plan, model, state, test).outputs(state)
     ]
     predicted, confidence = map(np.concatenate, zip(*batches, strict=True))
     seconds = time.perf_counter() - started
@@ -31,4 +31,8 @@ def evaluate(engine: Engine, folder: RunFolder, data: PreparedData) -> dict[str,
         np.savez(
             draft, version=FORMAT, label=test.labels, predicted=predicted, confidence=confidence
         )
-    return {"test_accuracy": float((predicted == test.labels).mean()), "test_seconds": seconds}
+    return {
+        "test_accuracy": float((predicted == test.labels).mean()),
+        "test_examples": len(predicted),
+        "test_seconds": seconds,
+    }

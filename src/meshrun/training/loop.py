@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import keras
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import log_softmax
@@ -31,48 +32,58 @@ class Trainer:
         self._plan = folder.read_plan()
         self._config = config = folder.read_record()["experiment"]
         self._examples = data.split("train")
-        self._steps_per_epoch = len(self._examples.labels) // self._plan.batch_size
+        self._steps_per_epoch = (
+            len(self._examples.labels) * config["repeat"] // self._plan.batch_size
+        )
         total = self._steps_per_epoch * config["epochs"]
         self._last_step = min(total, config["stop_at_step"] or total)
         self._build = partial(building.build, config["model"], data.image_shape, len(data.classes))
-        self._model = DerivedModel(self._build(), engine.rewrites if config["rewrites"] else None)
+        rewrites = engine.rewrites if config["rewrites"] else None
+        self._model = DerivedModel(self._build(), rewrites, engine.mean_over_replicas)
         self._program = ClassifierProgram(
             self._model, config["optimizer"], config["label_smoothing"]
         )
 
     def train(self) -> None:
         engine, plan, events = self._engine, self._plan, self._folder.events
-        placement = Placement(engine, plan, self._model, self._program.slot_owners)
-        state = placement.place(partial(initial_value, seed=self._config["seed"]))
+        placement = Placement(engine, plan, self._model, plan.optimizer_slots)
+        state = placement.place(self._initial_value)
+        epoch = self._epoch(1)
+        batch, clock = self._inputs(epoch, 1)
+        placement.check_batch(batch, epoch.batch(1))
 
         started = time.perf_counter()
-        step_function = engine.compile_step(self._program, state, *self._inputs(self._epoch(1), 1))
-        scorer = Scorer(engine, plan, self._model.predict, state, self._data.split("validation"))
+        step_function = engine.compile_step(self._program, state, batch, clock)
+        scorer = Scorer(engine, plan, self._model, state, self._data.split("validation"))
         events.append(
             "compiled",
             compile_seconds=time.perf_counter() - started,
             devices=plan.devices,
             processes=self._config["processes"],
             last_step=self._last_step,
+            device_names=engine.device_names,
         )
+        self._before_training(state, batch)
 
         recorder = Recorder(
             engine, events, plan.batch_size, self._config["log_every"], self._last_step
         )
         for number in range(1, math.ceil(self._last_step / self._steps_per_epoch) + 1):
-            recorder.begin_epoch(number)
+            recorder.begin_epoch(number, started if number == 1 else time.perf_counter())
             epoch = self._epoch(number)
             steps = range(epoch.steps.start, min(epoch.steps.stop, self._last_step + 1))
             inputs = prefetched(partial(self._inputs, epoch), steps)
             for step, (batch, clock) in zip(steps, inputs, strict=True):
                 state, figures = step_function(state, batch, clock)
                 recorder.add(step, self._learning_rate(step), figures)
+                if step == 1:
+                    self._after_first_step(state, scorer)
             scores = recorder.end_epoch() | self._validate(scorer, state, steps[-1])
             events.append("epoch", epoch=number, step=steps[-1], **scores)
 
         placement.check(state)
         weights = placement.weights(state)
-        building.save(self._build(), weights, self._folder.model)
+        self._keep(weights)
         events.append(
             "trained",
             steps=self._last_step,
@@ -80,10 +91,26 @@ class Trainer:
             images_per_second=recorder.meter.steady_rate,
             train_seconds=recorder.meter.seconds,
             weights_sha256=weights_sha256(weights),
+            peak_device_memory_bytes=engine.peak_memory(),
         )
 
+    # The next four are where `Probe` looks into a run.
+
+    def _initial_value(self, variable: keras.Variable) -> NDArray[Any]:
+        return initial_value(variable, self._config["seed"])
+
+    def _before_training(self, state: State, batch: Batch) -> None:
+        pass
+
+    def _after_first_step(self, state: State, scorer: Scorer) -> None:
+        pass
+
+    def _keep(self, weights: Mapping[str, NDArray[Any]]) -> None:
+        building.save(self._build(), weights, self._folder.model)
+
     def _epoch(self, number: int) -> Epoch:
-        return Epoch(self._examples, self._plan.batch_size, self._config["seed"], number)
+        seed, repeat = self._config["seed"], self._config["repeat"]
+        return Epoch(self._examples, self._plan.batch_size, seed, number, repeat)
 
     def _learning_rate(self, step: int) -> float:
         config = self._config
@@ -113,6 +140,7 @@ class Trainer:
         return {
             "validation_loss": float(loss) / count,
             "validation_accuracy": right / count,
+            "validation_examples": count,
             "validation_seconds": time.perf_counter() - started,
         }
 

@@ -33,3 +33,17 @@ class Meter:
         if self._steps == 1:
             return self._batch_size / self.seconds
         return (self._steps - 1) * self._batch_size / (self.seconds - self._warm_up)
+
+
+class DeviceRates:
+    """One epoch's `Rate` and `GlobalRate`, as PyTorch/XLA's examples log them: for each device."""
+
+    def __init__(self, images_a_step: float, began: float) -> None:
+        self._images_a_step, self._began = images_a_step, began
+        self._rate: float | None = None
+
+    def lap(self, steps_a_second: float, steps_done: int, now: float) -> dict[str, float]:
+        latest = steps_a_second * self._images_a_step
+        self._rate = latest if self._rate is None else 0.6 * latest + 0.4 * self._rate
+        overall = steps_done * self._images_a_step / (now - self._began)
+        return {"rate": self._rate, "global_rate": overall}

@@ -3,32 +3,20 @@
 from collections.abc import Mapping
 from typing import Any
 
-import keras
 from keras import ops
 
 from meshrun.engines.interface import Array, Batch, Clock, State
-from meshrun.models.building import unallocated
 from meshrun.models.derived import DerivedModel
+from meshrun.training import optimizers
 
 
 class ClassifierProgram:
+    """A state's slots are those of its first trainable variable, then of its second, and so on."""
+
     def __init__(
         self, model: DerivedModel, optimizer: Mapping[str, Any], label_smoothing: float
     ) -> None:
-        self.model = model
-        self._smoothing = label_smoothing
-        config = {key: value for key, value in optimizer.items() if key != "name"}
-        self._optimizer = keras.optimizers.get({"class_name": optimizer["name"], "config": config})
-        self.slot_owners: list[keras.Variable] = []  # the weight that each slot belongs to
-        add_slot = self._optimizer.add_variable_from_reference
-
-        def add_and_note_slot(owner: keras.Variable, *args: Any, **kwargs: Any) -> keras.Variable:
-            self.slot_owners.append(owner)
-            return add_slot(owner, *args, **kwargs)
-
-        self._optimizer.add_variable_from_reference = add_and_note_slot
-        with unallocated():
-            self._optimizer.build(model.trainable)
+        self.model, self._optimizer, self._smoothing = model, optimizer, label_smoothing
 
     def example_losses(self, logits: Array, labels: Array) -> Array:
         log_probabilities = ops.log_softmax(logits)
@@ -46,8 +34,12 @@ class ClassifierProgram:
         return loss, (ops.mean(ops.cast(right, "float32")), non_trainable)
 
     def update(self, state: State, gradients: list[Array], clock: Clock) -> State:
-        # A Keras optimizer's variables are its step count, its learning rate, and then its slots.
-        trainable, (_, _, *slots) = self._optimizer.stateless_apply(
-            [clock.steps_done, clock.learning_rate, *state.slots], gradients, state.trainable
-        )
-        return State(trainable, state.non_trainable, slots)
+        each = len(state.slots) // len(state.trainable)
+        new = State([], state.non_trainable, [])
+        for index, (weight, gradient) in enumerate(zip(state.trainable, gradients, strict=True)):
+            slots = state.slots[index * each : (index + 1) * each]
+            weight, slots = optimizers.update(self._optimizer, weight, gradient, slots, clock)
+            constraint = self.model.trainable[index].constraint
+            new.trainable.append(constraint(weight) if constraint else weight)
+            new.slots.extend(slots)
+        return new

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from meshrun.engines.interface import Array, Engine
 from meshrun.errors import MeshrunError
 from meshrun.training.events import EventLog
-from meshrun.training.meter import Meter
+from meshrun.training.meter import DeviceRates, Meter
 
 # How far the loop may run ahead of the devices. It bounds the batches held in memory.
 _STEPS_IN_FLIGHT = 8
@@ -30,9 +30,12 @@ class Recorder:
         self._thread = ThreadPoolExecutor(1, "recorder")
         self._pending: deque[Future[None]] = deque()
         self._diverged = False
+        self._batch_size = batch_size
         self.meter = Meter(batch_size)
 
-    def begin_epoch(self, number: int) -> None:
+    def begin_epoch(self, number: int, began: float) -> None:
+        """The first epoch `began` before it was compiled."""
+        self._rates = DeviceRates(self._batch_size / len(self._engine.device_names), began)
         self._epoch, self._steps, self._loss, self._accuracy = number, 0, 0.0, 0.0
         self.meter.resume(time.perf_counter())
 
@@ -55,7 +58,7 @@ class Recorder:
         loss, accuracy = map(float, self._engine.fetch(figures))
         if self._diverged:
             return
-        self.meter.step_ended(time.perf_counter())
+        self.meter.step_ended(now := time.perf_counter())
         line = {"step": step, "loss": loss, "epoch": self._epoch, "learning_rate": learning_rate}
         if not math.isfinite(loss):
             self._diverged = True
@@ -63,6 +66,7 @@ class Recorder:
             raise diverged("the loss", loss, step)
         if step == 1 or step % self._log_every == 0 or step == self._last_step:
             line["throughput"] = self.meter.lap()
+            line |= self._rates.lap(line["throughput"] / self._batch_size, self._steps + 1, now)
         self._events.append("step", **line, accuracy=accuracy)
         self._steps += 1
         self._loss += loss

@@ -38,6 +38,10 @@ class RunFolder:
         return self.path / "predictions.npz"
 
     @property
+    def probe(self) -> Path:
+        return self.path / "probe.npz"
+
+    @property
     def result(self) -> Path:
         return self.path / "result.json"
 

@@ -7,17 +7,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshrun.data.prepared import Split
-from meshrun.engines.interface import Array, Engine, Forward, State
+from meshrun.engines.interface import Array, Engine, State
+from meshrun.models.derived import DerivedModel
 from meshrun.sharding.plan import Layout
 from meshrun.training.batches import prefetched
 
 
 class Scorer:
     def __init__(
-        self, engine: Engine, layout: Layout, forward: Forward, state: State, split: Split
+        self, engine: Engine, layout: Layout, model: DerivedModel, state: State, split: Split
     ) -> None:
         self._engine, self._layout, self._split = engine, layout, split
-        self._forward = engine.compile_forward(forward, state, self._images(0))
+        self._forward = engine.compile_forward(
+            lambda trainable, others, inputs: model.predict(trainable, others, *inputs),
+            state,
+            [self._images(0)],
+        )
 
     def _images(self, start: int) -> Array:
         images = self._split.images[start : start + self._layout.batch_size]
@@ -29,5 +34,5 @@ class Scorer:
         starts = range(0, len(self._split.labels), self._layout.batch_size)
         for start, images in zip(starts, prefetched(self._images, starts), strict=True):
             labels = self._split.labels[start : start + self._layout.batch_size]
-            outputs = self._forward(state.trainable, state.non_trainable, images)
+            outputs = self._forward(state.trainable, state.non_trainable, [images])
             yield self._engine.fetch(outputs)[: len(labels)], labels

@@ -1,0 +1,100 @@
+"""The commands that run several variants of an experiment."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from meshrun.cli.options import Experiment, Json, Set
+from meshrun.cli.terminal import describe_place, show
+from meshrun.config.workspace import Workspace
+from meshrun.progress import log
+
+_EXIT_STATUS = {"agree": 0, "disagree": 1, "failed": 1, "inconclusive": 3}
+
+
+def compare(
+    experiment: Experiment,
+    vary: Annotated[
+        list[str] | None,
+        Option(
+            metavar="KEY=A,B",
+            help="Values for a key of the experiment, or variant=NAME,NAME for those that "
+            "params.yaml names. Repeatable: every combination is run.",
+        ),
+    ] = None,
+    seeds: Annotated[int, Option(metavar="N", help="Run each variant on N seeds.")] = 1,
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Train variants one at a time, as a Prefect flow, and set them side by side."""
+    from meshrun.config.grid import as_axes
+    from meshrun.config.overrides import as_mapping
+    from meshrun.pipeline import comparison
+    from meshrun.services.deployments import has_flow
+    from meshrun.services.flows import run_flow
+
+    workspace = Workspace.find()
+    given = {"vary": as_axes(vary), "seeds": seeds, "overrides": as_mapping(overrides)}
+    if has_flow(workspace, "compare"):
+        result = run_flow(workspace, "compare", {"experiment": experiment, **given})
+    else:
+        log.warning(
+            "prefect.yaml has no flow `compare`, so this runs without Prefect. To get it, copy its "
+            "entry, flows/compare.py and tasks/variants.py from a new `meshrun init`."
+        )
+        result = comparison.compare(experiment, vary, seeds=seeds, overrides=overrides)
+    show_comparison(workspace, result, as_json)
+
+
+def show_comparison(workspace: Workspace, result: Mapping[str, Any], as_json: bool) -> None:
+    from meshrun.reports import tables
+
+    _show(workspace, result, tables.comparison(result), as_json)
+    statuses = {variant["status"] for variant in result["variants"]}
+    if "ok" not in statuses:
+        raise typer.Exit(1 if "failed" in statuses else 2)
+
+
+def verify(
+    experiment: Experiment,
+    engines: Annotated[
+        str, Option(metavar="A,B", help="By default, all that are installed.", show_default=False)
+    ] = "",
+    devices: Annotated[
+        str, Option(metavar="N,M", help="By default 1,2,4,8.", show_default=False)
+    ] = "",
+    plans: Annotated[
+        str, Option(metavar="A,B", help="By default data,2d,fsdp,own.", show_default=False)
+    ] = "",
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Check that engines, device counts and plans give the same answer.
+
+    Exits with 0 if they do, 1 if they do not, and 3 if rounding alone hides the answer.
+    """
+    from meshrun.pipeline import verification
+    from meshrun.reports import tables
+
+    result = verification.verify(
+        experiment,
+        overrides,
+        engines=_listed(engines),
+        devices=[int(count) if count.isdecimal() else 0 for count in _listed(devices)],
+        plans=_listed(plans.lower()),
+    )
+    _show(Workspace.find(), result, tables.verification(result), as_json)
+    raise typer.Exit(_EXIT_STATUS[result["verdict"]])
+
+
+def _listed(text: str) -> list[str]:
+    return [word for word in map(str.strip, text.split(",")) if word]
+
+
+def _show(workspace: Workspace, result: Mapping[str, Any], table: str, as_json: bool) -> None:
+    from meshrun.tracking.store import Store
+
+    place = describe_place(result, served=Store(workspace).is_server)
+    show(result, f"\n{table}\n\n{place}", as_json=as_json)

@@ -1,0 +1,154 @@
+"""TensorFlow: every replica of a tf.distribute strategy holds all the weights, and runs the step
+on its own examples. Gradients and BatchNorm's statistics are averaged over the replicas."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from meshrun.engines.interface import (
+    Array,
+    Batch,
+    Clock,
+    Forward,
+    Options,
+    Program,
+    State,
+    Step,
+    cannot_start,
+    check_found,
+)
+from meshrun.sharding import tiles
+from meshrun.sharding.plan import Layout, Spec
+
+
+def start(layout: Layout, options: Options) -> "TensorFlowEngine":
+    if options.exact_matmuls:
+        tf.config.experimental.enable_tensor_float_32_execution(False)  # on TPUs too
+    try:
+        strategy = _tpu_strategy(layout) if layout.accelerator == "tpu" else _strategy(layout)
+    except (tf.errors.OpError, RuntimeError, ValueError) as error:
+        raise cannot_start("tensorflow", layout, error) from None
+    return TensorFlowEngine(layout, strategy)
+
+
+def _strategy(layout: Layout) -> Any:
+    kind = layout.accelerator.upper()
+    physical = tf.config.list_physical_devices(kind)
+    if kind == "CPU":
+        logical = [tf.config.LogicalDeviceConfiguration()] * layout.devices
+        tf.config.set_logical_device_configuration(physical[0], logical)
+        tf.config.experimental.enable_op_determinism()
+    else:
+        check_found("tensorflow", layout, len(physical))
+        tf.config.set_visible_devices(physical[: layout.devices], kind)
+    names = [f"/{kind}:{index}" for index in range(layout.devices)]
+    if layout.devices == 1:
+        return tf.distribute.OneDeviceStrategy(names[0])
+    # NCCL between GPUs. Logical CPU devices share their memory, so there one of them adds up.
+    adding = tf.distribute.ReductionToOneDevice() if kind == "CPU" else None
+    return tf.distribute.MirroredStrategy(names, cross_device_ops=adding)
+
+
+def _tpu_strategy(layout: Layout) -> Any:
+    # "local" means this machine's own chips; any other name is looked up in Google's cloud.
+    resolver = tf.distribute.cluster_resolver.TPUClusterResolver(tpu="local")
+    tf.config.experimental_connect_to_cluster(resolver)
+    topology = tf.tpu.experimental.initialize_tpu_system(resolver)
+    check_found("tensorflow", layout, topology.num_tasks * topology.num_tpus_per_task)
+    chosen = tf.tpu.experimental.DeviceAssignment.build(topology, num_replicas=layout.devices)
+    return tf.distribute.TPUStrategy(resolver, experimental_device_assignment=chosen)
+
+
+def _mean_over_replicas(value: Any) -> Any:
+    context = tf.distribute.get_replica_context()
+    # The gradient that TensorFlow gives an all-reduce is right for a sum alone.
+    total = context.all_reduce(tf.distribute.ReduceOp.SUM, value)
+    return tf.nest.map_structure(lambda x: x / context.num_replicas_in_sync, total)
+
+
+class TensorFlowEngine:
+    def __init__(self, layout: Layout, strategy: Any) -> None:
+        self._layout, self._strategy = layout, strategy
+        self._devices = strategy.extended.worker_devices
+        self.device_names = [name.rpartition("device:")[2].lower() for name in self._devices]
+        self.mean_over_replicas: Callable[[Array], Array] | None = (
+            _mean_over_replicas if layout.devices > 1 else None
+        )
+
+    def rewrites(self, layer: Any) -> dict[str, Callable[..., Array]]:
+        return {}
+
+    def place(self, value: NDArray[Any], spec: Spec) -> Array:
+        with self._strategy.scope():
+            return tf.Variable(value)
+
+    def feed(self, value: NDArray[Any], spec: Spec) -> Array:
+        parts = tiles.slices(self._layout, spec, value.shape)
+
+        def part(context: Any) -> Array:
+            replica = context.replica_id_in_sync_group
+            with tf.device(self._devices[replica]):
+                return tf.identity(np.asarray(value[parts[replica]]))
+
+        return self._strategy.experimental_distribute_values_from_function(part)
+
+    def shards(self, array: Array) -> list[Array]:
+        return list(self._strategy.experimental_local_results(array))
+
+    def compile_step(self, program: Program, state: State, batch: Batch, clock: Clock) -> Step:
+        def on_replica(batch: Batch, clock: Clock) -> Array:
+            now = tf.nest.map_structure(tf.convert_to_tensor, state)
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch(now.trainable)
+                loss, (accuracy, non_trainable) = program.loss(
+                    now.trainable, now.non_trainable, batch
+                )
+            gradients = tape.gradient(loss, now.trainable, unconnected_gradients="zero")
+            gradients = list(map(tf.convert_to_tensor, gradients))  # an embedding's are sparse
+            figures, gradients = self._average(tf.stack([loss, accuracy]), gradients)
+            new = program.update(now._replace(non_trainable=non_trainable), gradients, clock)
+            # Each replica writes its own copy, and they all write the same.
+            tf.nest.map_structure(lambda variable, value: variable.assign(value), state, new)
+            return figures
+
+        traced = self._compile(on_replica, lambda figures: figures[0], batch, clock)
+        return lambda state, batch, clock: (state, traced(batch, clock))
+
+    def _average(self, figures: Array, gradients: list[Array]) -> tuple[Array, list[Array]]:
+        if self.mean_over_replicas:
+            figures, *gradients = self.mean_over_replicas([figures, *gradients])
+        return figures, gradients
+
+    def compile_forward(self, forward: Forward, state: State, inputs: list[Array]) -> Forward:
+        def on_replica(inputs: list[Array]) -> Array:
+            now = tf.nest.map_structure(tf.convert_to_tensor, state._replace(slots=[]))
+            return forward(now.trainable, now.non_trainable, inputs)
+
+        def join(rows: list[Array]) -> Array:
+            shards = tiles.holders(self._layout, self._layout.batch_spec)
+            return tf.concat([rows[devices[0]] for devices in shards], axis=0)
+
+        # The variables of `state` are updated in place, so the graph can keep reading them.
+        traced = self._compile(on_replica, join, inputs)
+        return lambda trainable, non_trainable, inputs: traced(inputs)
+
+    def _compile(
+        self, on_replica: Callable[..., Array], join: Callable[[list[Array]], Array], *inputs: Any
+    ) -> Callable[..., Array]:
+        def on_all(*inputs: Any) -> Array:
+            return join(self.shards(self._strategy.run(on_replica, inputs)))
+
+        traced: Callable[..., Array]
+        traced = tf.function(on_all, autograph=False).get_concrete_function(*inputs)
+        return traced
+
+    def fetch(self, array: Array) -> NDArray[Any]:
+        return np.asarray(array.numpy())
+
+    def peak_memory(self) -> int | None:
+        if self._layout.accelerator == "cpu":
+            return None
+        return max(int(tf.config.experimental.get_memory_info(d)["peak"]) for d in self._devices)

@@ -1,0 +1,142 @@
+"""PyTorch/XLA: one SPMD program over the whole mesh, through PJRT. XLA inserts the collectives
+that the shardings need, so BatchNorm and the gradients see the global batch."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from meshrun.engines.interface import (
+    Array,
+    Batch,
+    Clock,
+    Forward,
+    Options,
+    Program,
+    State,
+    Step,
+    cannot_start,
+    check_found,
+)
+from meshrun.engines.libpython import importing_with_libpython
+from meshrun.errors import InputError
+from meshrun.sharding.plan import Layout, Spec, axes_of
+
+with importing_with_libpython("torch_xla"):
+    import torch_xla
+    from torch_xla import _XLAC, runtime
+    from torch_xla.core import xla_model
+    from torch_xla.distributed import spmd
+
+
+def start(layout: Layout, options: Options) -> "TorchXlaEngine":
+    runtime.set_device_type(layout.accelerator.upper())
+    if layout.accelerator == "cpu":
+        os.environ["CPU_NUM_DEVICES"] = str(layout.devices)
+    else:  # its CPU client cannot store a compiled step
+        runtime.initialize_cache(str(options.cache))
+    runtime.use_spmd()
+    if options.exact_matmuls:
+        _XLAC._xla_set_mat_mul_precision("highest")
+    try:
+        found = runtime.global_runtime_device_count()
+    except (RuntimeError, OSError) as error:
+        raise cannot_start("torch_xla", layout, error) from None
+    check_found("torch_xla", layout, found)
+    if found > layout.devices:
+        raise InputError(
+            f"devices: torch_xla takes all {found} that it finds. Set devices={found}."
+        )
+    return TorchXlaEngine(layout)
+
+
+class TorchXlaEngine:
+    mean_over_replicas: Callable[[Array], Array] | None = None
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._device = torch_xla.device()
+        self.device_names = [f"xla:{index}" for index in range(layout.devices)]
+        shape, axes = tuple(layout.mesh.values()), tuple(layout.mesh)
+        self._mesh = spmd.Mesh(np.arange(layout.devices), shape, axes)
+
+    def rewrites(self, layer: Any) -> dict[str, Callable[..., Array]]:
+        return {}
+
+    def _partition(self, spec: Spec, rank: int) -> tuple[Any, ...] | None:
+        """None for an array that is whole on every device."""
+        entries = [[a for a in axes_of(entry) if self._layout.mesh[a] > 1] for entry in spec]
+        entries += [[]] * (rank - len(entries))
+        return tuple(tuple(axes) or None for axes in entries) if any(entries) else None
+
+    def place(self, value: NDArray[Any], spec: Spec) -> Array:
+        partition = self._partition(spec, value.ndim)
+        sharding = spmd.ShardingSpec(self._mesh, partition) if partition else None
+        return xla_model.send_cpu_data_to_device(torch.tensor(value), self._device, sharding)[0]
+
+    feed = place
+
+    def shards(self, array: Array) -> list[Array]:
+        held = _XLAC._get_local_shards([array])[0]
+        return [shard for shard, _ in sorted(held, key=lambda h: int(h[1].partition(":")[2]))]
+
+    def compile_step(self, program: Program, state: State, batch: Batch, clock: Clock) -> Step:
+        def step(state: State, batch: Batch, clock: Clock) -> tuple[State, Array]:
+            trainable = [weight.detach().requires_grad_() for weight in state.trainable]
+            loss, (accuracy, non_trainable) = program.loss(trainable, state.non_trainable, batch)
+            gradients = torch.autograd.grad(loss, trainable, materialize_grads=True)
+            with torch.no_grad():
+                new = program.update(state._replace(non_trainable=non_trainable), gradients, clock)
+            return new, torch.stack([loss, accuracy])
+
+        shardings = [*map(_XLAC._get_xla_op_sharding, tree_flatten(state)[0]), None]
+        return self._compile(step, (state, batch, clock), shardings)
+
+    def compile_forward(self, forward: Forward, state: State, inputs: list[Array]) -> Forward:
+        arguments = (state.trainable, state.non_trainable, inputs)
+        return self._compile(torch.no_grad()(forward), arguments, [None])
+
+    def _compile(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], shardings: list[Any]
+    ) -> Callable[..., Any]:
+        """Trace `function` once, and replay its graph, as torch_xla's bridge to Dynamo does.
+
+        Lazy tensors would trace Keras again at every step, and compile again whenever XLA had
+        picked another layout for a result.
+        """
+        torch_xla.sync(wait=True)
+        replicated = self._mesh.get_op_sharding(())
+        with keras.device("xla"):
+            outputs, structure = tree_flatten(function(*arguments))
+        # Each result needs a node of its own, even one that is an argument passed through.
+        outputs = [output.detach() * 1 for output in outputs]
+        for output, sharding in zip(outputs, shardings, strict=True):
+            _XLAC._xla_mark_sharding(output, sharding or replicated)
+
+        # Each input of the graph is the argument at some position, or else a constant. They are
+        # matched by buffer, since `detach` gives a buffer the id of another tensor.
+        buffers = _XLAC._get_tensors_handle(tree_flatten(arguments)[0])
+        position = {buffer: index for index, buffer in enumerate(buffers)}
+        _, values = _XLAC._get_tensors_xla_device_data_node(outputs)
+        sources = list(map(position.get, _XLAC._get_tensors_handle(values), values))
+        graph = _XLAC._get_graph_hash(outputs)
+        _XLAC._xla_warm_up_cache(outputs, [])
+        _XLAC._clear_pending_irs(str(self._device))
+
+        def replay(*arguments: Any) -> Any:
+            given = tree_flatten(arguments)[0]
+            inputs = [given[source] if isinstance(source, int) else source for source in sources]
+            return tree_unflatten(_XLAC._run_cached_graph(graph, inputs), structure)
+
+        return replay
+
+    def fetch(self, array: Array) -> NDArray[Any]:
+        return np.asarray(array.cpu().numpy())
+
+    def peak_memory(self) -> int | None:
+        return None  # under SPMD it has one virtual device, which keeps no statistics

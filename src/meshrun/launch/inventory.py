@@ -1,0 +1,26 @@
+"""What an interpreter has installed: `python inventory.py PACKAGE...` prints it as JSON.
+
+It uses only the standard library, and imports none of the packages.
+"""
+
+import json
+import platform
+import sys
+from contextlib import suppress
+from importlib import metadata
+
+
+def inventory(packages: "list[str]") -> "dict[str, dict[str, str]]":
+    versions, libtpu = {"python": platform.python_version()}, {}
+    for name in packages:
+        with suppress(metadata.PackageNotFoundError):
+            about = metadata.metadata(name)
+            versions[name] = about["Version"]
+            for requirement in about.get_all("Requires-Dist") or []:
+                if requirement.startswith("libtpu=="):
+                    libtpu[name] = requirement.partition("==")[2].partition(";")[0].strip()
+    return {"versions": versions, "libtpu": libtpu}
+
+
+if __name__ == "__main__":
+    print(json.dumps(inventory(sys.argv[1:])))

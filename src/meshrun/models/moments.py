@@ -1,0 +1,32 @@
+"""BatchNorm's statistics over the global batch, equally exact on every engine."""
+
+from collections.abc import Callable
+from typing import Any
+
+from keras import layers, ops
+
+from meshrun.errors import InputError
+
+Tensor = Any
+
+
+def global_moments(
+    layer: layers.BatchNormalization,
+    mean_over_replicas: Callable[[Tensor], Tensor] | None,
+    inputs: Tensor,
+    mask: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """In two passes. Keras's `synchronized` subtracts the squared mean, which loses digits."""
+    if mask is not None:
+        raise InputError(f"model: {layer.name} gets a mask, which is not supported. Remove it.")
+    axes = layer._reduction_axes
+
+    def mean_of(x: Tensor) -> Tensor:
+        # TensorFlow and torch_xla add up in sequence, and one long sum is off by 1e-5.
+        for stage in filter(None, (axes[:1], axes[1:])):
+            x = ops.mean(x, stage, keepdims=True)
+        return mean_over_replicas(x) if mean_over_replicas else x
+
+    mean = mean_of(inputs)
+    deviation = inputs - ops.stop_gradient(mean)  # the deviations sum to 0, and so would this part
+    return ops.squeeze(mean, axes), ops.squeeze(mean_of(deviation * deviation), axes)

@@ -1,0 +1,60 @@
+"""What is allowed in a plan, and may not be meant."""
+
+import math
+
+from meshrun.hardware.machine import Hardware
+from meshrun.pipeline.job import Job
+from meshrun.pipeline.shapes import shapes
+from meshrun.progress import size
+from meshrun.sharding.plan import Plan
+
+_ASSUMED_BYTES = 16 * 2**30  # a TPU v5e's, or a T4's
+
+
+def idle(job: Job, hardware: Hardware, plan: Plan) -> list[str]:
+    engine, found = job.config.engine, []
+    for kind in sorted({device.kind for device in hardware.devices} - {"cpu"}):
+        count = len(hardware.of_kind(kind)) - (kind == plan.accelerator) * plan.devices
+        if count <= 0:
+            continue
+        why = "See the keys accelerator and devices."
+        if obstacle := hardware.engines[engine].unusable.get(kind):
+            able = [name for name, support in hardware.engines.items() if kind in support.usable]
+            why = f"{engine} cannot use one: {obstacle}." + (
+                f" {' and '.join(able)} can." if able else ""
+            )
+        found.append(
+            f"This plan leaves {count} {kind.upper()} device{'s' * (count > 1)} idle. {why}"
+        )
+    return found
+
+
+def memory(job: Job, hardware: Hardware, plan: Plan, given: int | None = None) -> list[str]:
+    """Against `given` bytes a device, or else those of this machine's devices."""
+    gradients = sum(math.prod(v.shard_shape) * v.itemsize for v in plan.variables if v.trainable)
+    example = shapes(job).activation_bytes + math.prod(job.dataset.source.outline().image_shape)
+    batch = example * plan.batch_size // plan.ways(plan.batch_axes)
+    needed = plan.bytes_per_device + gradients + batch
+
+    known = [d.memory_bytes for d in hardware.of_kind(plan.accelerator) if d.memory_bytes]
+    if given or (known and plan.accelerator != "cpu"):
+        room = given or min(known)
+        against = f"a device has {size(room)}"
+    elif known:
+        room = known[0] // plan.devices
+        shared = f", or {size(room)} for each of {plan.devices} virtual devices" * (
+            plan.devices > 1
+        )
+        against = f"this machine has {size(known[0])}{shared}"
+    else:
+        room = _ASSUMED_BYTES
+        against = (
+            f"a device is taken to have {size(room)} (`meshrun plan --device-memory` sets that)"
+        )
+    if needed <= room:
+        return []
+    return [
+        f"This plan will not fit. A device needs at least {size(needed)} "
+        f"({size(plan.bytes_per_device)} of state, {size(gradients)} of gradients and "
+        f"{size(batch)} for its examples), and {against}. Shard the weights, or lower the batch."
+    ]

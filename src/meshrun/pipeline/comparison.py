@@ -1,0 +1,120 @@
+"""Train the variants of a grid one at a time, under one parent run."""
+
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from meshrun.config.grid import Vary, format_settings
+from meshrun.config.overrides import Overrides
+from meshrun.config.workspace import Workspace
+from meshrun.errors import InputError
+from meshrun.pipeline.data import prepare
+from meshrun.pipeline.detection import detect_hardware
+from meshrun.pipeline.family import Family
+from meshrun.pipeline.job import load
+from meshrun.pipeline.lifecycle import reason_for
+from meshrun.pipeline.planning import plan
+from meshrun.pipeline.variants import Grid, Variant, expand
+from meshrun.progress import log
+from meshrun.reports import tables
+
+
+class Comparison:
+    """What `start_comparison` yields. `result` is complete once its block has ended."""
+
+    def __init__(self, grid: Grid, family: Family) -> None:
+        self._grid, self._family = grid, family
+        self._outcomes: dict[str, dict[str, Any]] = {}
+
+    @property
+    def result(self) -> dict[str, Any]:
+        return self._family.result
+
+    @property
+    def table(self) -> str:
+        return tables.comparison(self._document())
+
+    def run(self, variant: Variant) -> dict[str, Any]:
+        """Train and evaluate `variant`. An error is noted for the table, and then raised."""
+        number = 1 + [each.name for each in self._grid.variants].index(variant.name)
+        log.info("Variant %d of %d: %s", number, len(self._grid.variants), variant.name)
+        run = None
+        try:
+            if variant.job is None:
+                raise InputError(variant.obstacle)
+            resolved = plan(variant.job, self._grid.hardware)
+            data = prepare(variant.job.dataset)
+            with self._family.child(variant.name, variant.job, data, resolved) as run:
+                run.train()
+                run.evaluate()
+        except Exception as error:  # whatever it was, the others may still work
+            status = "skipped" if run is None and isinstance(error, InputError) else "failed"
+            reason = self._grid.job.without_origin(reason_for(error))
+            self._outcomes[variant.name] = {"status": status, "reason": reason, "result": None}
+            log.warning("%s %s: %s", variant.name, status, reason)
+            if run is None:
+                self._family.refused(variant.name, variant.settings, reason)
+            raise
+        self._outcomes[variant.name] = {"status": "ok", "reason": None, "result": run.result}
+        return run.result
+
+    def _document(self) -> dict[str, Any]:
+        grid = self._grid
+        untried = {"status": "skipped", "reason": "it was not started.", "result": None}
+        rows = [
+            {"name": each.name, "settings": each.settings, **self._outcomes.get(each.name, untried)}
+            for each in grid.variants
+        ]
+        groups = (rows[start : start + grid.seeds] for start in range(0, len(rows), grid.seeds))
+        summary = [_summarise(group, grid) for group in groups]
+        return {"fixed": grid.fixed, "seeds": grid.seeds, "variants": rows, "summary": summary}
+
+
+def _summarise(rows: list[dict[str, Any]], grid: Grid) -> dict[str, Any]:
+    """`rows` are the seeds of one variant."""
+    settings = {key: rows[0]["settings"][key] for key in grid.axes}
+    results = [row["result"] for row in rows if row["result"]]
+    figures = {name: [r[name] for r in results if r[name] is not None] for name in tables.FIGURES}
+    return {
+        "name": format_settings(settings) or grid.job.name,
+        "settings": settings,
+        "status": next((row["status"] for row in rows if row["status"] != "ok"), "ok"),
+        "runs": len(rows),
+        "finished": len(results),
+        "mean": {name: statistics.fmean(values) for name, values in figures.items() if values},
+        "deviation": {name: statistics.stdev(v) for name, v in figures.items() if len(v) > 1},
+    }
+
+
+@contextmanager
+def start_comparison(
+    grid: Grid, *, tags: Mapping[str, str] = {}, on_tracked: Callable[[str], None] | None = None
+) -> Iterator[Comparison]:
+    """The parent run, in MLflow and under runs/. The keywords are those of `start_run`."""
+    family = Family(grid.job, grid.hardware, "compare", tags)
+    comparison = Comparison(grid, family)
+    log.info("Unless a variant sets them, all have %s.", format_settings(grid.fixed))
+    shared = {"dataset": grid.job.dataset.name, **grid.fixed}
+    with family.opened(shared | {"vary": grid.axes, "seeds": grid.seeds}, on_tracked):
+        try:
+            yield comparison
+        finally:  # what has run is worth keeping, even after Ctrl-C
+            family.conclude(comparison._document(), "Variants", comparison.table)
+
+
+def compare(
+    experiment: str,
+    vary: Vary = None,
+    *,
+    seeds: int = 1,
+    overrides: Overrides = None,
+    workspace: Workspace | None = None,
+) -> dict[str, Any]:
+    """A whole comparison, without Prefect. Returns what `meshrun compare --json` prints."""
+    grid = expand(load(experiment, overrides, workspace), detect_hardware(), vary, seeds)
+    with start_comparison(grid) as comparison:
+        for variant in grid.variants:
+            with suppress(Exception):  # it is in the table
+                comparison.run(variant)
+    return comparison.result

@@ -1,0 +1,113 @@
+"""A parent run with a child for each variant: what `compare` and `verify` share."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from meshrun.data.prepared import PreparedData
+from meshrun.files import atomic, write_json
+from meshrun.hardware.machine import Hardware
+from meshrun.pipeline.job import Job
+from meshrun.pipeline.lifecycle import claim, end_run, tracked
+from meshrun.pipeline.planning import as_the_workers_see, asked_layouts
+from meshrun.pipeline.provenance import describe_origin
+from meshrun.pipeline.run import Run, start_run
+from meshrun.sharding.mesh import replicas
+from meshrun.sharding.plan import Plan
+from meshrun.tracking.courier import Courier
+from meshrun.tracking.delivery import Delivery
+from meshrun.tracking.store import Store
+from meshrun.training.run_folder import FORMAT, RunFolder
+
+
+def pinned_down(job: Job, hardware: Hardware) -> dict[str, Any]:
+    """The global batch and the schedule that `job` has here, whatever the devices become."""
+    config = job.config
+    if config.batch_size and config.schedule.on(1) == config.schedule.on(2):
+        return {"batch_size": config.batch_size, "schedule": config.schedule.on(1).model_dump()}
+    layout = asked_layouts(job, as_the_workers_see(job, hardware))[0]
+    schedule = config.schedule.on(replicas(config, layout))
+    return {"batch_size": layout.batch_size, "schedule": schedule.model_dump()}
+
+
+class Family:
+    def __init__(self, job: Job, hardware: Hardware, kind: str, tags: Mapping[str, str]) -> None:
+        self._job, self._hardware, self._tags = job, hardware, dict(tags)
+        self._store = Store(job.workspace)
+        self._record = describe_origin(job, f"{job.name}-{kind}", hardware, {"kind": kind, **tags})
+        self._kind, self._children = kind, 0
+        self.folder = RunFolder(job.workspace.runs / self._record["name"])
+        self.result: dict[str, Any] = {}
+
+    @contextmanager
+    def opened(
+        self, parameters: Mapping[str, Any], on_tracked: Callable[[str], None] | None = None
+    ) -> Iterator[None]:
+        """The parent run lasts as long as the block. `result` is complete after it."""
+        with claim(self.folder):
+            delivery = self._begin(self.folder, self._record | {"experiment": dict(parameters)})
+            with tracked(self.folder, delivery, on_tracked):
+                yield
+        self.result |= {
+            "mlflow_run_id": delivery.run_id if delivery.complete else None,
+            "mlflow_url": delivery.url if delivery.complete else None,
+        }
+
+    def child(
+        self, name: str, job: Job, data: PreparedData, plan: Plan
+    ) -> AbstractContextManager[Run]:
+        folder, membership = self._next(name)
+        return start_run(
+            job, data, self._hardware, plan, out=folder.path, tags=self._tags, membership=membership
+        )
+
+    def refused(self, name: str, settings: Mapping[str, Any], reason: str) -> None:
+        """The child of a variant that could not start."""
+        folder, membership = self._next(name)
+        record = describe_origin(self._job, name, self._hardware, self._tags) | membership
+        with claim(folder):
+            delivery = self._begin(folder, record | {"experiment": dict(settings)})
+            end_run(folder, "FAILED", f"It could not run: {reason}")
+            Courier(delivery, None).close()
+
+    def annotate(self, folder: RunFolder, **judgement: Any) -> None:
+        """Add to a child that has ended."""
+        with claim(folder):
+            folder.events.append("judged", **judgement)
+            Courier(Delivery(self._store, folder), None).close()
+
+    def conclude(
+        self,
+        document: Mapping[str, Any],
+        heading: str,
+        text: str,
+        metrics: Mapping[str, float] = {},
+        tags: Mapping[str, str] = {},
+    ) -> None:
+        """Keep the outcome as `<kind>.json`, and its table as `<kind>.txt` and the description."""
+        self.result = {
+            "version": FORMAT,
+            "experiment": self._job.name,
+            **document,
+            "run_dir": str(self.folder.path),
+        }
+        files = [f"{self._kind}.json", f"{self._kind}.txt"]
+        write_json(self.folder.path / files[0], self.result)
+        with atomic(self.folder.path / files[1]) as draft:
+            draft.write_text(f"{text}\n", encoding="utf-8")
+        self.folder.events.append(
+            "judged", heading=heading, text=text, metrics=metrics, tags=tags, files=files
+        )
+
+    def _next(self, name: str) -> tuple[RunFolder, dict[str, Any]]:
+        self._children += 1
+        words = re.findall(r"\w+", name, re.ASCII)
+        folder = RunFolder(self.folder.path / "-".join([f"{self._children:02}", *words])[:80])
+        parent = {key: self._record[key] for key in ("id", "name", "created")}
+        return folder, {"name": name[:250], "parent": parent}
+
+    def _begin(self, folder: RunFolder, record: Mapping[str, Any]) -> Delivery:
+        folder.events.path.touch()
+        write_json(folder.record, record)
+        return Delivery(self._store, folder)

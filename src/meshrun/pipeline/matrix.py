@@ -1,0 +1,147 @@
+"""The cells that `meshrun verify` runs: engines, by device counts, by plans."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from meshrun.config.experiment import MAX_DEVICES
+from meshrun.engines import ENGINES
+from meshrun.errors import InputError, unknown
+from meshrun.hardware.machine import Hardware
+from meshrun.pipeline.family import pinned_down
+from meshrun.pipeline.job import Job
+from meshrun.pipeline.planning import as_the_workers_see, checked_plan
+from meshrun.pipeline.shapes import shapes
+from meshrun.sharding.plan import Plan
+
+STEPS = 20
+DEVICES = (1, 2, 4, 8)
+PLANS = ("data", "2d", "fsdp", "own")
+_DATA = {"mesh": {"data": -1}, "batch_axes": ["data"], "sharding": []}
+
+
+@dataclass(frozen=True)
+class Cell:
+    name: str
+    settings: dict[str, Any]
+    job: Job
+    plan: Plan | None
+    obstacle: str | None = None  # why it has no plan
+    repeats: str | None = None  # the cell whose weights it must have, bit for bit
+
+
+def forced(job: Job, hardware: Hardware) -> dict[str, Any]:
+    """What every cell has, whatever the experiment says. Adam would magnify rounding."""
+    batch_size = pinned_down(job, hardware)["batch_size"]
+    steps = min(STEPS, (job.overrides.get("stop_at_step") and job.config.stop_at_step) or STEPS)
+    an_epoch = job.dataset.source.split_sizes()["train"] * job.config.repeat // batch_size
+    return {
+        "optimizer": {"name": "sgd", "learning_rate": 0.01, "momentum": 0.9},
+        "schedule": {"name": "constant"},
+        "matmul_precision": "highest",
+        "batch_size": batch_size,
+        "epochs": math.ceil(steps / max(1, an_epoch)),
+        "stop_at_step": steps,
+    }
+
+
+def check_choice(engines: Sequence[str], devices: Sequence[int], plans: Sequence[str]) -> None:
+    for kind, chosen, known in [("engine", engines, ENGINES), ("plan", plans, PLANS)]:
+        for name in chosen:
+            if name not in known:
+                raise InputError(f"--{kind}s: {unknown(kind, name, known)}")
+    if not all(type(count) is int and 1 <= count <= MAX_DEVICES for count in devices):
+        raise InputError(
+            f"--devices: should be whole numbers from 1 to {MAX_DEVICES}, such as 1,4."
+        )
+
+
+def cells(
+    job: Job,
+    hardware: Hardware,
+    engines: Sequence[str] = (),
+    devices: Sequence[int] = (),
+    plans: Sequence[str] = (),
+) -> list[Cell]:
+    """The reference first. An empty choice means all; an engine that was named must be here."""
+    own, found = job.config.engine, []
+    for engine in sorted(dict.fromkeys(engines or ENGINES), key=lambda name: name != own):
+        on_it = job.varied({"engine": engine})
+        seen = as_the_workers_see(on_it, hardware)
+        try:
+            with on_it.blame():
+                seen.choose(engine, job.config.accelerator)
+        except InputError as error:
+            if engines:
+                raise
+            found.append(Cell(engine, {"engine": engine}, on_it, None, job.without_origin(error)))
+            continue
+        made = [
+            _cell(on_it, seen, count, plan)
+            for count in dict.fromkeys(devices or DEVICES)
+            for plan in dict.fromkeys(plans or PLANS)
+            if plan != "own" and (plan == "data" or (count > 1 and ENGINES[engine].shards_weights))
+        ]
+        if "own" in (plans or PLANS) and (
+            ENGINES[engine].shards_weights or not job.config.sharding
+        ):
+            theirs = _cell(on_it, seen, job.config.devices, "own")
+            chosen = not devices or not theirs.plan or theirs.plan.devices in devices
+            if chosen and not any(cell.plan and cell.plan == theirs.plan for cell in made):
+                made.append(theirs)
+        if not any(cell.plan for cell in found):
+            made = _with_reference(on_it, seen, made)
+        found += made
+        if on_cpu := [cell for cell in made if cell.plan and cell.plan.accelerator == "cpu"]:
+            last = on_cpu[-1]
+            found.append(replace(last, name=f"{last.name}, again", repeats=last.name))
+    if not any(cell.plan for cell in found):
+        reasons = dict.fromkeys(f"\n  {cell.obstacle}" for cell in found)
+        raise InputError(f"nothing of {job.name} can run here:{''.join(reasons)}")
+    return sorted(found, key=lambda cell: cell is not next(c for c in found if c.plan))
+
+
+def _with_reference(job: Job, hardware: Hardware, made: list[Cell]) -> list[Cell]:
+    """One device, and no rewrites, so that the others check those too."""
+    plain = _cell(job, hardware, 1, "data", rewrites=False)
+    return [plain, *(cell for cell in made if cell.name != plain.name)]
+
+
+def _cell(job: Job, hardware: Hardware, count: int | str, plan: str, **more: Any) -> Cell:
+    """On the accelerator where the engine can use that many, and else on virtual devices."""
+    config = job.config
+    layouts = {"data": _DATA, "fsdp": _DATA | {"sharding": "fsdp"}, "own": {}}
+    layout = _two_dimensions(job, int(count)) if plan == "2d" else layouts[plan]
+    kinds = [hardware.resolve(config.engine, config.accelerator)]
+    kinds += ["cpu"] * (config.accelerator == "auto" and kinds != ["cpu"])
+    for kind in kinds:
+        settings = {
+            "engine": config.engine,
+            "accelerator": kind,
+            "devices": count,
+            **layout,
+            **more,
+        }
+        varied, resolved, obstacle = job.varied(settings), None, None
+        try:
+            resolved = checked_plan(varied, hardware)
+        except InputError as error:
+            obstacle = job.without_origin(error)
+        else:
+            count = settings["devices"] = resolved.devices
+            break
+    return Cell(f"{config.engine}, {count} {kind}, {plan}", settings, varied, resolved, obstacle)
+
+
+def _two_dimensions(job: Job, count: int) -> dict[str, Any]:
+    """Every kernel that `model` divides is split over it, and the batch over both axes."""
+    across = next((n for n in (4, 2) if count % (2 * n) == 0), count)
+    rules = [
+        {"match": f"^{re.escape(v.path)}$", "spec": [None] * (len(v.shape) - 1) + ["model"]}
+        for v in shapes(job).variables
+        if len(v.shape) > 1 and v.shape[-1] % across == 0
+    ]
+    mesh = {"data": count // across, "model": across}
+    return {"mesh": mesh, "batch_axes": ["data", "model"], "sharding": rules}

@@ -1,0 +1,62 @@
+"""Comparisons and verifications as plain text, for the terminal and for MLflow's description."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from meshrun.progress import size
+
+Row = Mapping[str, Any]
+_FIGURES = {
+    "validation_accuracy": ("validation", "{:.2%}".format),
+    "test_accuracy": ("test", "{:.2%}".format),
+    "images_per_second": ("images/s", "{:,.0f}".format),
+    "compile_seconds": ("compile", "{:.1f} s".format),
+    "peak_memory_bytes": ("peak memory", size),
+    "peak_device_memory_bytes": ("on a device", size),
+}
+FIGURES = list(_FIGURES)
+
+
+def comparison(document: Mapping[str, Any]) -> str:
+    """One row a variant; with several seeds, their mean and standard deviation."""
+    summary = document["summary"]
+    shown = [name for name in _FIGURES if any(name in row["mean"] for row in summary)]
+    rows = [["variant", "status", *(_FIGURES[name][0] for name in shown)]]
+    for row in summary:
+        partly = 0 < row["finished"] < row["runs"]
+        status = f"{row['finished']} of {row['runs']} ok" if partly else row["status"]
+        rows.append([row["name"], status, *(_figure(row, name) for name in shown)])
+    seeds = document["seeds"]
+    spread = [f"Each figure is the mean of {seeds} seeds ± their standard deviation."] * (seeds > 1)
+    return _paragraphs(_table(rows), spread, _reasons(document["variants"]))
+
+
+def _figure(row: Row, name: str) -> str:
+    values = (row[kind][name] for kind in ("mean", "deviation") if name in row[kind])
+    return " ± ".join(map(_FIGURES[name][1], values))
+
+
+def verification(document: Mapping[str, Any]) -> str:
+    limits = document["limits"]
+    rows = [["", "first loss", "any loss", ""]]
+    rows.append(["limit", f"{limits['first_loss']:.0e}", f"{limits['loss']:.0e}", ""])
+    cells = [*document["variants"], *document["sensitivity"]]
+    for cell in cells:
+        differences = [cell[key] for key in ("first_loss_difference", "max_difference")]
+        texts = ["" if each is None else f"{each:.1e}" if each else "0" for each in differences]
+        rows.append([cell["name"], *texts, cell["status"]])
+    heading = f"Largest relative differences from: {document['reference']}"
+    return _paragraphs([heading, *_table(rows)], _reasons(cells), [document["conclusion"]])
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _reasons(rows: Iterable[Row]) -> list[str]:
+    return [f"{row['name']}: {row['reason']}" for row in rows if row["reason"]]
+
+
+def _paragraphs(*paragraphs: list[str]) -> str:
+    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)

@@ -1,0 +1,90 @@
+"""A run for `meshrun verify`: the ordinary loop, which also notes what each layer computes.
+
+probe.npz has an array for each `<kind>:<name>`. Those of a kind are in the order of computing.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from numpy.typing import NDArray
+
+from meshrun import randomness
+from meshrun.data.prepared import PreparedData
+from meshrun.engines.interface import Array, Batch, Engine, State
+from meshrun.files import atomic
+from meshrun.training.loop import Trainer
+from meshrun.training.run_folder import FORMAT, RunFolder
+from meshrun.training.scoring import Scorer
+
+_SAMPLE = 4096  # values of a variable
+_CLASSES = 16  # logits of a validation example
+# A prime, so that the pattern falls differently on each row and channel.
+_SIGNS = np.where(randomness.bits(randomness.key("signs"), np.arange(1021)) & 1, 1, -1)
+
+
+class Probe(Trainer):
+    def __init__(self, engine: Engine, folder: RunFolder, data: PreparedData, nudge: int) -> None:
+        """Unless `nudge` is 0, it seeds a move of each initial weight by one ulp, up or down."""
+        super().__init__(engine, folder, data)
+        self._nudge = nudge
+        self._notes: dict[str, NDArray[Any]] = {}
+
+    def _initial_value(self, variable: keras.Variable) -> NDArray[Any]:
+        value = super()._initial_value(variable)
+        if not (self._nudge and variable.trainable):
+            return value
+        key = randomness.key(self._nudge, "nudge", variable.path)
+        up = randomness.bits(key, np.arange(value.size)).reshape(value.shape) & 1
+        moved = np.nextafter(value, np.where(up, np.inf, -np.inf).astype(value.dtype))
+        return np.where(value == 0, value, moved)  # a zero would get a sign, which ReLU sees
+
+    def _before_training(self, state: State, batch: Batch) -> None:
+        names: list[str] = []
+
+        def signatures(trainable: list[Array], others: list[Array], inputs: list[Array]) -> Array:
+            outputs = self._model.layer_outputs(trainable, others, *inputs)
+            rows = inputs[0].shape[0]
+            outputs = [(name, x) for name, x in outputs if tuple(x.shape)[:1] == (rows,)]
+            names[:] = [name for name, _ in outputs]
+            return ops.stack([_signature(x) for _, x in outputs], axis=1)
+
+        inputs = [batch.images, batch.keys]
+        forward = self._engine.compile_forward(signatures, state, inputs)
+        table = self._engine.fetch(forward(state.trainable, state.non_trainable, inputs))
+        for name, column in zip(names, table.T, strict=True):
+            earlier = self._notes.get(f"output:{name}", column[:0])  # a layer may be used twice
+            self._notes[f"output:{name}"] = np.concatenate([earlier, column])
+
+    def _after_first_step(self, state: State, scorer: Scorer) -> None:
+        fetch, model = self._engine.fetch, self._model
+        # After one step of SGD with momentum, a slot is the gradient times the learning rate.
+        for variable, slot in reversed(list(zip(model.trainable, state.slots, strict=True))):
+            self._notes[f"gradient:{variable.path}"] = _sample(fetch(slot))
+        for variable, array in zip(model.non_trainable, state.non_trainable, strict=True):
+            self._notes[f"statistic:{variable.path}"] = _sample(fetch(array))
+        logits = [logits[:, :_CLASSES] for logits, _ in scorer.outputs(state)]
+        self._notes["validation:logits"] = np.concatenate(logits)
+
+    def _keep(self, weights: Mapping[str, NDArray[Any]]) -> None:
+        for variable in self._model.trainable:
+            change = weights[variable.path] - self._initial_value(variable)
+            self._notes[f"change:{variable.path}"] = _sample(change)
+        with atomic(self._folder.probe) as draft:
+            np.savez(draft, allow_pickle=False, version=FORMAT, **self._notes)
+
+
+def _signature(x: Array) -> Array:
+    """One number an example. Under random signs, a sum differs by as much as its terms do."""
+    count = math.prod(x.shape[1:])
+    signs = ops.tile(ops.convert_to_tensor(_SIGNS, "float32"), [count // len(_SIGNS) + 1])[:count]
+    return ops.sum(ops.reshape(ops.cast(x, "float32"), [-1, count]) * signs, axis=1)
+
+
+def _sample(array: NDArray[Any]) -> NDArray[Any]:
+    if array.size <= _SAMPLE:
+        return array.ravel()
+    return array.ravel()[randomness.bits(randomness.key("sample"), np.arange(_SAMPLE)) % array.size]
