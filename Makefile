@@ -3,8 +3,11 @@ VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH)
 # --inexact keeps what is not asked for: uv itself, and the engines of `make setup-all`.
 SYNC := UV_PROJECT_ENVIRONMENT="$(VENV)" .venv/bin/uv sync --frozen --inexact
+# tpu, gpu or cpu; by default, the best that this machine has.
+ACCELERATOR ?= $$(.venv/bin/python -m meshrun.hardware)
+EXTRA := $$(case "$(ACCELERATOR)" in tpu) echo --extra tpu;; gpu) echo --extra cuda;; esac)
 
-.PHONY: help setup setup-all demo up test test-all lint bench bench-accuracy
+.PHONY: help setup setup-all demo up test test-all lint verify bench bench-accuracy bench-engines
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-16s %s\n", $$1, $$2}'
@@ -16,13 +19,14 @@ help:  ## List the targets
 
 .venv/.installed: pyproject.toml uv.lock | .venv/bin/uv
 	$(SYNC)
+	$(SYNC) $(EXTRA)
 	@.venv/bin/python -m compileall -q src  # uv compiles all but the editable project
 	@touch $@
 
-setup: .venv/.installed  ## Install uv, meshrun and JAX into .venv
+setup: .venv/.installed  ## Install uv, meshrun, JAX and its driver for this machine's accelerator
 
 setup-all: setup  ## Add TensorFlow and PyTorch (about 9 GB)
-	$(SYNC) --extra tensorflow --extra torch
+	$(SYNC) $(EXTRA) --extra tensorflow --extra torch
 
 demo: setup  ## Run the Prefect flow on MNIST
 	@.venv/bin/meshrun demo
@@ -32,9 +36,9 @@ up: setup  ## Serve Prefect, the deployments and MLflow until Ctrl-C
 
 test: setup  ## The quick tests, with JAX alone
 	.venv/bin/pytest -n 2 --dist loadfile -m "not heavy"
-	@echo "Left to 'make test-all': other engines, installing from a wheel and from git, the demo,"
-	@echo "DVC reruns and remotes, cancelling in Prefect, loading from MLflow, its outages,"
-	@echo "and all of MNIST."
+	@echo "Left to 'make test-all': other engines, verify and compare, installing from a wheel"
+	@echo "and from git, the demo, DVC reruns and remotes, cancelling in Prefect, loading from"
+	@echo "MLflow, its outages, and all of MNIST."
 
 test-all: setup-all  ## The tests that `make test` leaves out
 	.venv/bin/pytest -n 2 --dist loadfile -m heavy
@@ -45,9 +49,16 @@ lint: setup  ## ruff, mypy and import-linter
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
+verify: setup-all  ## The same answer: every engine, device count and plan, on two models
+	.venv/bin/meshrun verify mnist-sharded
+	.venv/bin/meshrun verify mnist-tpu
+
 bench: setup  ## Throughput against Keras fit; start-up time and memory
 	.venv/bin/python -m benchmarks.throughput
 	.venv/bin/python -m benchmarks.overhead
 
 bench-accuracy: setup  ## Test accuracy of mnist on 5 seeds, and of mnist-sharded
 	.venv/bin/python -m benchmarks.accuracy
+
+bench-engines: setup-all  ## Accuracy under Adam on each engine; mnist-tpu; resnet50-synthetic-small
+	.venv/bin/python -m benchmarks.engines

@@ -27,6 +27,13 @@ HEAVY = {"jax", "keras", "mlflow", "prefect", "dvc", "matplotlib", "pandas", "sc
         ("run train-mnst", "Did you mean 'train-mnist'"),
         ("run train-mnist --set epoch=1", "Did you mean 'epochs'"),
         ("run train --param experiment=tiny --param overrides=3", "KEY=VALUE"),
+        ("train mnist --set python=nowhere/python", "there is no interpreter"),
+        ("plan mnist --device-memory 16", "such as 16GB"),
+        ("compare mnist", "nothing to compare"),
+        ("compare mnist --vary engin=jax", "Did you mean 'engine'"),
+        ("compare mnist --vary epochs=0,-1", "none of the variants can run"),
+        ("verify mnist --engines torch", "Did you mean 'torch_xla'"),
+        ("verify mnist --devices two", "--devices"),
         ("init .", "already has params.yaml"),
     ],
 )
@@ -68,6 +75,21 @@ def test_plan_needs_no_data(new_workspace):
     assert sharded == {"large_k/kernel": [6, 6, 24, 8]}
     assert (shell.root / "plan.png").read_bytes().startswith(b"\x89PNG")
     assert not (shell.root / "data").exists()
+
+
+def test_a_plan_for_256_devices_needs_none_of_them_and_warns_if_it_will_not_fit(new_workspace):
+    shell = new_workspace(params=None)
+    command = ["plan", "resnet50-synthetic", "--set=accelerator=tpu", "--set=devices=256"]
+    whole = shell.json(*command, "--device-memory=5.85GB")
+    assert whole["bytes_per_device"] == 4 * (2 * 25_557_032 + 53_120)  # as torchvision counts
+    assert "cannot train this plan" in whole["warnings"][0]
+    assert "will not fit" in whole["warnings"][1]
+    split = shell.json(*command, "--device-memory=5.85GB", "--set=sharding=fsdp")
+    assert split["bytes_per_device"] < whole["bytes_per_device"] / 20
+    assert len(split["warnings"]) == 1
+    drawn = shell.run("meshrun", *command, "--set=batch_size_per_device=1024")
+    assert "253 more" in drawn.stdout
+    assert "taken to have 17.2 GB" in drawn.stderr
 
 
 def test_init_commits_a_workspace_even_where_git_knows_no_name(tmp_path):

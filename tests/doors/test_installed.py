@@ -1,12 +1,14 @@
 """meshrun as a user installs it, away from this checkout."""
 
 import os
+import re
+import shlex
 import shutil
 import sys
 
 import pytest
 
-from tests.workspaces import PARAMS, REPOSITORY, Shell, read
+from tests.workspaces import PARAMS, REPOSITORY, Shell, events, read
 
 pytestmark = pytest.mark.heavy
 
@@ -54,9 +56,35 @@ def test_from_a_wheel_the_flow_and_dvc_work(sources, tmp_path):
     assert "Running stage 'prepare" not in shell.run("dvc", "repro").stdout
     metrics = read(shell.root / "outputs/mnist/metrics.json")
     assert metrics["test_accuracy"] == result["test_accuracy"] > 0.93
+    refusal = shell.run("meshrun", "train", "tiny", "--set", "engine=tensorflow", status=2).stderr
+    assert "pip install" in refusal
+    assert "meshrun[tensorflow]" in refusal
 
 
 def test_from_a_git_url_init_makes_the_same_workspace(sources, tmp_path):
     shell = install(f"meshrun @ git+{sources.as_uri()}", sources, tmp_path)
     for name in ("params.yaml", "dvc.yaml", "prefect.yaml", "flows/train.py", "tasks/steps.py"):
         assert (shell.root / name).read_bytes() == (REPOSITORY / name).read_bytes()
+
+
+def test_workers_run_in_an_environment_that_has_no_meshrun(new_workspace):
+    shell = new_workspace()
+    shell.run("uv", "venv", "--python", sys.executable, "other")
+    command = ["train", "tiny", "--set", "python={jax: other/bin/python}"]
+    refusal = shell.run("meshrun", *command, status=2).stderr
+    remedy = shlex.split(re.search("`(.*)`", refusal)[1])
+    shell.run(*remedy, "numpy<2.3")
+    theirs, ours = shell.json(*command), shell.json("train", "tiny")
+    tags = shell.mlflow_run(theirs["run_dir"]).data.tags
+    assert tags["version.numpy"].startswith("2.2.")
+    losses = ([step["loss"] for step in events(r["run_dir"], "step")] for r in (theirs, ours))
+    assert next(losses) == pytest.approx(next(losses), rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    "extras", ["cuda tensorflow torch", "tpu tensorflow torch", "torch-tpu", "cuda tensorflow-cuda"]
+)
+def test_the_extras_resolve_in_the_lock_file(sources, extras):
+    flags = [f"--extra={extra}" for extra in extras.split()]
+    listed = Shell(sources).run("uv", "export", "--frozen", "--no-hashes", *flags).stdout
+    assert ("libtpu==" if "tpu" in extras else "jax-cuda12-plugin==") in listed

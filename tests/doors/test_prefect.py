@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+from itertools import pairwise
 from types import SimpleNamespace
 
 import httpx
@@ -144,3 +145,30 @@ def test_a_damaged_mirror_does_not_send_the_demo_to_other_data(new_workspace, tm
     (tmp_path / name).write_bytes((SHARED_DATA / name).read_bytes()[:-999])
     done = new_workspace(params=None).run("meshrun", "demo", status=2, MESHRUN_MIRROR=str(tmp_path))
     assert f"{name} is truncated or altered" in done.stderr
+
+
+@pytest.mark.heavy
+def test_a_comparison_runs_its_variants_one_at_a_time_and_outlives_those_that_fail(up):
+    vary = {"optimizer.learning_rate": [1e30, 0.01], "devices": [5, 2]}
+    parameters = ["-p", "experiment=tiny", "-p", f"vary={json.dumps(vary)}"]
+    flow_run = deploy(up, "compare/default", *parameters, "--watch", "--watch-interval=1")
+    tasks = finished_tasks(up, flow_run, 6)[2:]
+    assert [task["state_type"] for task in tasks] == ["FAILED"] * 3 + ["COMPLETED"]
+    assert tasks[3]["name"] == "optimizer.learning_rate=0.01 devices=2"
+    assert all(a["end_time"] <= b["start_time"] for a, b in pairwise(tasks))
+
+    folder = folder_of(up, flow_run)
+    variants = read(folder / "compare.json")["variants"]
+    assert [variant["status"] for variant in variants] == ["skipped", "failed", "skipped", "ok"]
+    assert "cannot be split 5 ways" in variants[0]["reason"]
+    assert "Lower optimizer.learning_rate" in variants[1]["reason"]
+    (table,) = [a["data"] for a in up.find("artifacts", flow_run) if a["key"] == "comparison"]
+    assert all(word in table for word in ("images/s", "compile", "peak memory", "failed"))
+
+    parent = up.shell.mlflow_run(folder).info
+    children = up.shell.mlflow().search_runs(
+        [parent.experiment_id], f"tags.mlflow.parentRunId = '{parent.run_id}'"
+    )
+    statuses = {child.info.run_name: child.info.status for child in children}
+    assert [statuses[variant["name"]] for variant in variants] == ["FAILED"] * 3 + ["FINISHED"]
+    assert parent.status == "FINISHED"

@@ -1,11 +1,12 @@
 """GPUs and TPUs are stand-ins here: a script named nvidia-smi, and a made-up /sys."""
 
 import os
+import sys
 
 import pytest
 
-from meshrun import InputError, detect_hardware
 from meshrun.hardware.devices import find_devices
+from tests.workspaces import REPOSITORY, Shell
 
 
 def write(root, files):
@@ -55,6 +56,7 @@ def test_cgroup_limits_bound_the_cpu(tmp_path, monkeypatch, files):
         ("1", ["Tesla T4"]),
         ("GPU-b,0", ["Tesla T4", "NVIDIA H100"]),
         ("0,7,1", ["NVIDIA H100"]),
+        ("MIG-ccc", ["MIG slice of NVIDIA H100"]),
         ("-1", []),
         ("", []),
     ],
@@ -71,11 +73,20 @@ def test_tpus_are_told_from_googles_other_pci_devices(tmp_path):
     assert [device.name for device in find_devices(tmp_path)[:-1]] == ["TPU v5e"] * 2
 
 
-def test_a_gpu_without_its_plugin_is_explained(two_gpus, monkeypatch):
-    monkeypatch.setattr(
-        "meshrun.pipeline.detection.installed_version", lambda name: {"jax": "1"}.get(name)
-    )
-    hardware = detect_hardware()
-    assert hardware.choose("jax", "auto") == "cpu"
-    with pytest.raises(InputError, match=r"jax cannot use the GPU.*cuda"):
-        hardware.choose("jax", "gpu")
+@pytest.mark.parametrize(("visible", "count"), [("", 8), ("0,2", 4)])
+def test_a_tpu_is_found_by_its_device_files_too(tmp_path, monkeypatch, visible, count):
+    write(tmp_path / "dev", {f"accel{chip}": "" for chip in range(4)} | {"accel/accel0": "NPU"})
+    monkeypatch.setenv("TPU_ACCELERATOR_TYPE", "v3-8")
+    monkeypatch.setenv("TPU_VISIBLE_CHIPS", visible)
+    assert [device.name for device in find_devices(tmp_path)[:-1]] == ["TPU v3"] * count
+
+
+@pytest.mark.parametrize(("visible", "extra"), [("0", "--extra cuda"), ("", "--inexact\n")])
+def test_make_setup_picks_the_accelerators_extra(two_gpus, tmp_path, visible, extra):
+    write(tmp_path, {"pyproject.toml": "", "uv.lock": "", ".venv/bin/uv": '#!/bin/sh\necho "$@"'})
+    write(tmp_path, {".venv/bin/python": f'#!/bin/sh\nexec "{sys.executable}" "$@"'})
+    for program in (tmp_path / ".venv/bin").iterdir():
+        program.chmod(0o755)
+    command = ["make", "--silent", "-f", REPOSITORY / "Makefile", "setup"]
+    done = Shell(tmp_path).run(*command, CUDA_VISIBLE_DEVICES=visible, MAKEFLAGS="")
+    assert extra in done.stdout.splitlines(keepends=True)[1]

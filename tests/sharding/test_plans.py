@@ -1,11 +1,13 @@
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meshrun import InputError
+from meshrun import InputError, Workspace, load
 from meshrun.config.experiment import Experiment
 from meshrun.sharding import mesh, rules, tiles
 from meshrun.sharding.plan import Plan, Variable
+from tests.workspaces import REPOSITORY
 
 VARIABLES = [
     Variable("large_k/kernel", [6, 6, 24, 32], 4, True),
@@ -95,8 +97,12 @@ def test_a_mesh_that_does_not_fit_is_offered_one_that_does(accelerator, availabl
     [
         ("larg_k", [None], r"'larg_k'.*matches no variable.*large_k/kernel"),
         ("kernel", ["model"], r"'kernel'.*large_k/kernel.*1 entries.*needs 4"),
-        ("bias", ["modle"], r"'bias'.*Did you mean 'model'"),
-        ("kernel", [None, None, "model", "model"], r"'kernel'.*'model' is repeated"),
+        ("bias", ["modle"], r"'bias'.*logits/bias.*Did you mean 'model'"),
+        (
+            "kernel",
+            [None, None, "model", "model"],
+            r"'kernel'.*large_k/kernel.*'model' is repeated",
+        ),
         ("bias", ["model"], r"logits/bias.*size 10.*4 ways"),
     ],
 )
@@ -108,3 +114,31 @@ def test_a_bad_rule_is_named_with_its_variable(match, spec, message):
 def test_a_batch_that_the_devices_do_not_divide_is_offered_one_that_they_do():
     with pytest.raises(InputError, match="batch_size=104"):
         plan(devices=8, batch_size=100)
+
+
+def test_a_mesh_may_have_any_rank_and_a_dimension_several_axes():
+    rule = {"match": "kernel", "spec": [None, None, "a", ["c", "b"]]}
+    keys = {"mesh": {"a": 2, "b": -1, "c": 4}, "batch_axes": ["a", "b"], "sharding": [rule]}
+    resolved = plan(devices=16, **keys)
+    kernel = resolved.variables[0]
+    assert kernel.shard_shape == [6, 6, 12, 4]
+    # Device 5 is at a=0, b=1, c=1.
+    assert tiles.slices(resolved, kernel.spec, kernel.shape)[5][2:] == np.s_[0:12, 12:16]
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "available", "devices", "batch", "decay"),
+    [
+        ("cpu", 16, "auto", 64, 0.6),
+        ("cpu", 2, 4, 256, 0.7),
+        ("gpu", 1, "auto", 64, 0.6),
+        ("tpu", 8, "auto", 512, 0.7),
+    ],
+)
+def test_batch_and_decay_follow_the_replicas_and_not_the_cores(
+    accelerator, available, devices, batch, decay
+):
+    config = load("mnist-tpu", {"devices": devices}, Workspace(REPOSITORY)).config
+    layout = mesh.layouts(config, accelerator, available)[0]
+    assert layout.batch_size == batch
+    assert config.schedule.on(mesh.replicas(config, layout)).on(99).decay == decay

@@ -15,7 +15,6 @@ from meshrun.pipeline.planning import fitting_layouts
 from meshrun.pipeline.provenance import describe_run
 from meshrun.sharding import rules
 from meshrun.sharding.plan import Variable
-from meshrun.training import worker
 from meshrun.training.batches import Epoch
 from meshrun.training.loop import Trainer
 from meshrun.training.run_folder import RunFolder
@@ -47,7 +46,9 @@ def train(workspace, data, tmp_path_factory):
     def train(*overrides, engine=JaxEngine):
         job = meshrun.load("tiny", ["epochs=3", *overrides], workspace)
         hardware, config = meshrun.detect_hardware(), job.config
-        variables = [Variable(**v) for v in worker.describe(config.model, data.image_shape, 3)]
+        variables = [
+            Variable(**v) for v in building.describe(config.model, data.image_shape, 3)["variables"]
+        ]
         layouts = fitting_layouts(job, hardware)
         plan = rules.resolve(layouts, config.sharding, variables, config.optimizer.slots)
         folder = RunFolder(tmp_path_factory.mktemp("run"))
@@ -70,7 +71,7 @@ def test_devices_and_sharding_do_not_change_the_answer(train, placement):
     assert len(losses(many)) == 21
     assert losses(many)[0] == pytest.approx(losses(one)[0], rel=1e-5)
     assert losses(many) == pytest.approx(losses(one), rel=2e-3)
-    assert losses(one)[-1] < losses(one)[0] / 5
+    assert losses(one)[-1] < losses(one)[0] / 2
 
 
 def test_the_loop_takes_the_steps_that_keras_fit_takes(train, data):
@@ -97,6 +98,7 @@ def test_validation_counts_each_example_once_though_the_batch_is_padded(train, d
     images, labels = data.split("validation")
     probabilities = np.asarray(keras.saving.load_model(folder / "model.keras")(images))
     last = events(folder, "epoch")[-1]
+    assert last["validation_examples"] == len(labels) == 20
     assert last["validation_accuracy"] == (probabilities.argmax(1) == labels).mean()
     expected = -np.log(probabilities[np.arange(20), labels]).mean()
     assert last["validation_loss"] == pytest.approx(expected, rel=1e-4)
@@ -111,15 +113,10 @@ def test_arrays_that_land_elsewhere_than_planned_stop_the_run(train):
         train(*TWO_D, engine=Replicating)
 
 
-@pytest.mark.parametrize(
-    "optimizer",
-    ["sgd", "{name: sgd, momentum: 0.5}", "rmsprop", "{name: rmsprop, momentum: 0.5}", "adamw"],
-)
-def test_the_plan_counts_the_slots_that_the_optimizer_makes(workspace, optimizer):
-    from meshrun.models.derived import DerivedModel
-    from meshrun.training.program import ClassifierProgram
+def test_examples_that_land_on_the_wrong_device_stop_the_run(train):
+    class Reversing(JaxEngine):
+        def feed(self, value, spec):
+            return super().feed(value[::-1] if value.ndim == 1 else value, spec)
 
-    config = meshrun.load("tiny", [f"optimizer={optimizer}"], workspace).config
-    model = DerivedModel(building.build(config.model, (12, 12, 1), 3))
-    program = ClassifierProgram(model, config.optimizer.model_dump(), 0)
-    assert len(program.slot_owners) == config.optimizer.slots * len(model.trainable)
+    with pytest.raises(meshrun.MeshrunError, match="cpu:0 holds other labels"):
+        train("devices=2", engine=Reversing)

@@ -4,7 +4,7 @@ import pytest
 from meshrun.data.prepared import Split
 from meshrun.training.batches import Epoch, prefetched
 from meshrun.training.events import EventLog
-from meshrun.training.meter import Meter
+from meshrun.training.meter import DeviceRates, Meter
 from meshrun.training.schedule import rate_factor
 
 
@@ -61,3 +61,16 @@ def test_a_half_written_event_is_not_read_and_is_mended(tmp_path):
     log.mend()
     log.append("step", step=2)
     assert [event["step"] for event, _ in log.since(0)] == [1, 2]
+
+
+def test_a_repeated_split_gives_each_copy_of_an_example_its_own_randomness():
+    batch = Epoch(Split(np.arange(4), np.arange(4)), 12, 0, 1, repeat=3).batch(1)
+    assert np.bincount(batch.labels).tolist() == [3] * 4
+    assert len(set(batch.keys)) == 12
+
+
+def test_rate_is_smoothed_and_global_rate_counts_from_the_start():
+    rates = DeviceRates(images_a_step=128, began=0)
+    assert rates.lap(1, steps_done=20, now=160) == {"rate": 128, "global_rate": 16}
+    second = rates.lap(10, steps_done=40, now=162)
+    assert second == pytest.approx({"rate": 0.6 * 1280 + 0.4 * 128, "global_rate": 5120 / 162})

@@ -115,6 +115,12 @@ class TensorFlowEngine:
             return figures
 
         traced = self._compile(on_replica, lambda figures: figures[0], batch, clock)
+        # TensorFlow optimises and compiles a graph when it first runs, so take a step and undo it.
+        variables = tf.nest.flatten(state)
+        values = list(map(self.fetch, variables))
+        self.fetch(traced(batch, clock))
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
         return lambda state, batch, clock: (state, traced(batch, clock))
 
     def _average(self, figures: Array, gradients: list[Array]) -> tuple[Array, list[Array]]:

@@ -62,8 +62,9 @@ class TorchXlaEngine:
         self._layout = layout
         self._device = torch_xla.device()
         self.device_names = [f"xla:{index}" for index in range(layout.devices)]
-        shape, axes = tuple(layout.mesh.values()), tuple(layout.mesh)
-        self._mesh = spmd.Mesh(np.arange(layout.devices), shape, axes)
+        # An axis of size 1 would be taken for a dimension of the array.
+        axes = {axis: size for axis, size in layout.mesh.items() if size > 1} or {"one": 1}
+        self._mesh = spmd.Mesh(np.arange(layout.devices), tuple(axes.values()), tuple(axes))
 
     def rewrites(self, layer: Any) -> dict[str, Callable[..., Array]]:
         return {}

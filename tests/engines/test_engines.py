@@ -1,0 +1,82 @@
+"""Each engine against the one interface, on eight virtual devices."""
+
+import functools
+import pickle
+import sys
+
+import numpy as np
+import pytest
+
+from meshrun.engines import ENGINES
+from meshrun.sharding import tiles
+from tests.engines import exercise, tpu_stand_in
+from tests.engines.exercise import LAYOUT, SPECS, VALUE
+from tests.workspaces import Shell
+
+pytestmark = pytest.mark.heavy
+
+
+def run(script, engine, folder, *arguments):
+    env = {"KERAS_BACKEND": ENGINES[engine].keras_backend, **ENGINES[engine].environment}
+    return Shell(folder, **env).run(sys.executable, "-P", script.__file__, engine, *arguments)
+
+
+@pytest.fixture(scope="module")
+def notes(tmp_path_factory):
+    @functools.cache
+    def notes(engine):
+        folder = tmp_path_factory.mktemp(engine)
+        run(exercise, engine, folder, folder / "notes")
+        return pickle.loads((folder / "notes").read_bytes())
+
+    return notes
+
+
+def assert_tiled(shards, spec):
+    np.testing.assert_equal(shards, [VALUE[p] for p in tiles.slices(LAYOUT, spec, VALUE.shape)])
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_each_device_gets_its_examples(notes, engine):
+    assert_tiled(notes(engine)["batch"], LAYOUT.batch_spec)
+
+
+@pytest.mark.parametrize("engine", ["jax", "torch_xla"])
+def test_weights_are_really_tiled_and_stay_so_with_their_slots(notes, engine):
+    for shards, spec in zip(notes(engine)["tiles"], SPECS, strict=True):
+        assert_tiled(shards, spec)
+    assert np.shape(notes(engine)["kernel"]) == (2, 8, 16, 4)
+
+
+@pytest.mark.parametrize("engine", ["tensorflow", "torch_xla"])
+def test_penalties_constraints_shared_and_frozen_layers_agree_with_jax(notes, engine):
+    np.testing.assert_allclose(notes(engine)["losses"], notes("jax")["losses"], rtol=2e-5)
+    np.testing.assert_allclose(notes(engine)["logits"], notes("jax")["logits"], atol=1e-4)
+
+
+def test_tensorflows_replicas_stay_identical(notes):
+    for copies in notes("tensorflow")["kernel"]:
+        np.testing.assert_equal(copies, [copies[0]] * 8)
+
+
+def test_torch_xla_compiles_nothing_after_the_first_step(notes):
+    first, *later = notes("torch_xla")["compiled"]
+    assert first >= 2
+    assert later == [first] * 5
+
+
+@pytest.mark.parametrize(
+    ("engine", "calls"),
+    [
+        ("jax", ["platform tpu"]),
+        ("tensorflow", ["connect local", "initialize local", "strategy on 4 replicas"]),
+        ("torch_xla", ["platform TPU", "cache"]),
+    ],
+)
+def test_a_tpu_is_started_and_one_that_is_too_small_or_busy_is_explained(tmp_path, engine, calls):
+    lines = run(tpu_stand_in, engine, tmp_path).stdout.splitlines()
+    assert lines[: len(calls) + 1] == [*calls, "4 shards of (2,)"]
+    too_small, busy = (line for line in lines if line.startswith("InputError"))
+    assert f"the plan needs 8, and {engine} finds 4" in too_small
+    assert f"{engine} cannot start the TPU" in busy
+    assert "in use" in busy
