@@ -58,7 +58,7 @@ experiments:
   # Takes the TPU, or else the GPUs, or else the CPU. Batch and decay follow the number of replicas.
   mnist-tpu:
     dataset: mnist-80-20
-    model: {name: pooled_cnn}
+    model: {name: pooled_cnn, padding: same}
     engine: tensorflow
     seed: 0
     batch_size_per_device: 64
@@ -84,11 +84,11 @@ experiments:
     dataset: imagenet-shaped-small
     model: {name: resnet50}
     engine: torch_xla
-    devices: 4
+    devices: 2
     seed: 0
-    batch_size_per_device: 4
+    batch_size_per_device: 8
     epochs: 1
-    optimizer: {name: sgd, learning_rate: 0.1, momentum: 0.9, weight_decay: 1.0e-4, coupled_decay: true}
+    optimizer: {name: sgd, learning_rate: 0.01, momentum: 0.9, weight_decay: 1.0e-4, coupled_decay: true}
     log_every: 20
     log_devices: true
 

@@ -73,7 +73,7 @@ def test_named_variants_combine_with_keys_and_seeds(expand):
         (["devices=1,2"], 501, "1,002 runs"),
         (["variant=splt"], 1, "Did you mean 'split'"),
         (["variant=odd"], 1, "variants.odd: should be a map"),
-        (["optimizer.rate=1,2"], 1, "Did you mean 'learning_rate'"),
+        (["optimizer.learnig_rate=1,2"], 1, "Did you mean 'learning_rate'"),
     ],
 )
 def test_a_bad_grid_is_refused_whole(expand, vary, seeds, message):

@@ -46,14 +46,16 @@ def sharded_cnn(
     return _classifier("sharded_cnn", input_shape, stack)
 
 
-def pooled_cnn(input_shape: tuple[int, ...], num_classes: int) -> "keras.Model":
+def pooled_cnn(
+    input_shape: tuple[int, ...], num_classes: int, padding: Literal["valid", "same"] = "valid"
+) -> "keras.Model":
     """Three blocks of convolution, pooling and dropout."""
     from keras import layers
 
     stack = []
     for block in (1, 2, 3):
         stack += [
-            layers.Conv2D(32, 3, activation="relu", name=f"conv_{block}"),
+            layers.Conv2D(32, 3, padding=padding, activation="relu", name=f"conv_{block}"),
             layers.MaxPooling2D(2),
             layers.Dropout(0.25, name=f"dropout_{block}"),
         ]
