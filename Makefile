@@ -4,8 +4,10 @@ export PATH := $(VENV)/bin:$(PATH)
 # --inexact keeps what is not asked for: uv itself, and the engines of `make setup-all`.
 SYNC := UV_PROJECT_ENVIRONMENT="$(VENV)" .venv/bin/uv sync --frozen --inexact
 # tpu, gpu or cpu; by default, the best that this machine has.
-ACCELERATOR ?= $$(.venv/bin/python -m meshrun.hardware)
-EXTRA := $$(case "$(ACCELERATOR)" in tpu) echo --extra tpu;; gpu) echo --extra cuda;; esac)
+ACCELERATOR ?=
+KIND := $(or $(ACCELERATOR),$$(.venv/bin/python -m meshrun.hardware))
+EXTRA := $$(echo $(KIND) | sed -n 's/^tpu$$/--extra tpu/p; s/^gpu$$/--extra cuda/p')
+INSTALLED := .venv/.installed$(ACCELERATOR)
 
 .PHONY: help setup setup-all demo up test test-all lint verify bench bench-accuracy bench-engines
 
@@ -17,13 +19,13 @@ help:  ## List the targets
 		"(on Debian: python3.11-venv). Name another with: make PYTHON=/path/to/python"; exit 2; }
 	.venv/bin/python -m pip install --quiet --disable-pip-version-check "uv>=0.9"
 
-.venv/.installed: pyproject.toml uv.lock | .venv/bin/uv
+$(INSTALLED): pyproject.toml uv.lock | .venv/bin/uv
 	$(SYNC)
 	$(SYNC) $(EXTRA)
 	@.venv/bin/python -m compileall -q src  # uv compiles all but the editable project
 	@touch $@
 
-setup: .venv/.installed  ## Install uv, meshrun, JAX and its driver for this machine's accelerator
+setup: $(INSTALLED)  ## Install uv, meshrun, JAX and its driver for this machine's accelerator
 
 setup-all: setup  ## Add TensorFlow and PyTorch (about 9 GB)
 	$(SYNC) $(EXTRA) --extra tensorflow --extra torch

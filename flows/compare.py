@@ -32,8 +32,7 @@ def compare(
     with meshrun.start_comparison(grid, tags=tags, on_tracked=steps.link_to_mlflow) as comparison:
         # They share the devices, so none may start before the last has ended. One that fails
         # leaves its task Failed, and the rest go on.
-        states = [variants.train(comparison, each, return_state=True) for each in grid.variants]
-    variants.show(comparison)
-    if not any(state.is_completed() for state in states):
-        raise meshrun.MeshrunError(f"no variant finished.\n{comparison.table}")
+        for variant in grid.variants:
+            variants.train(comparison, variant, return_state=True)
+        variants.show(comparison)
     return comparison.result

@@ -80,6 +80,7 @@ def test_plan_needs_no_data(new_workspace):
 def test_a_plan_for_256_devices_needs_none_of_them_and_warns_if_it_will_not_fit(new_workspace):
     shell = new_workspace(params=None)
     command = ["plan", "resnet50-synthetic", "--set=accelerator=tpu", "--set=devices=256"]
+    command.append("--set=python=/on/the/tpu/host/bin/python")
     whole = shell.json(*command, "--device-memory=5.85GB")
     assert whole["bytes_per_device"] == 4 * (2 * 25_557_032 + 53_120)  # as torchvision counts
     assert "cannot train this plan" in whole["warnings"][0]

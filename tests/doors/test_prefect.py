@@ -172,3 +172,11 @@ def test_a_comparison_runs_its_variants_one_at_a_time_and_outlives_those_that_fa
     statuses = {child.info.run_name: child.info.status for child in children}
     assert [statuses[variant["name"]] for variant in variants] == ["FAILED"] * 3 + ["FINISHED"]
     assert parent.status == "FINISHED"
+
+
+@pytest.mark.heavy
+def test_a_comparison_in_which_nothing_finishes_fails_and_still_reports(up):
+    vary = "--vary=optimizer.learning_rate=1e30"
+    result = json.loads(up.shell.run("meshrun", "compare", "tiny", vary, "--json", status=1).stdout)
+    assert [variant["status"] for variant in result["variants"]] == ["failed"]
+    assert up.shell.mlflow().get_run(result["mlflow_run_id"]).info.status == "FAILED"

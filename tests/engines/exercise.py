@@ -55,7 +55,7 @@ def main(name, output):
     notes = {"batch": held(engine.feed(VALUE, LAYOUT.batch_spec)), "losses": [], "compiled": []}
     notes["tiles"] = [held(engine.place(VALUE, spec)) for spec in SPECS if sharding]
     with building.unallocated():
-        model = DerivedModel(awkward_model(), None, engine.mean_over_replicas)
+        model = DerivedModel(awkward_model(), None, engine.mean_over_replicas, engine.fused)
 
     def place(variable, factor=1):
         spec = SPECS[2] if sharding and variable.path == "hidden/kernel" else []

@@ -70,7 +70,7 @@ def test_torch_xla_compiles_nothing_after_the_first_step(notes):
     [
         ("jax", ["platform tpu"]),
         ("tensorflow", ["connect local", "initialize local", "strategy on 4 replicas"]),
-        ("torch_xla", ["platform TPU", "cache"]),
+        ("torch_xla", ["platform TPU", "cache/exact"]),
     ],
 )
 def test_a_tpu_is_started_and_one_that_is_too_small_or_busy_is_explained(tmp_path, engine, calls):

@@ -90,3 +90,10 @@ def test_make_setup_picks_the_accelerators_extra(two_gpus, tmp_path, visible, ex
     command = ["make", "--silent", "-f", REPOSITORY / "Makefile", "setup"]
     done = Shell(tmp_path).run(*command, CUDA_VISIBLE_DEVICES=visible, MAKEFLAGS="")
     assert extra in done.stdout.splitlines(keepends=True)[1]
+
+
+@pytest.mark.parametrize(("subsystem", "gibibytes"), [("0x004e", 8), ("0x004f", 16)])
+def test_tpu_v2_and_v3_share_an_id_and_not_their_memory(tmp_path, subsystem, gibibytes):
+    ids = {"vendor": "0x1ae0", "device": "0x0027", "subsystem_device": subsystem}
+    write(tmp_path / "sys/bus/pci/devices/0", ids)
+    assert [d.memory_bytes for d in find_devices(tmp_path)[:-1]] == [gibibytes * 2**30] * 2

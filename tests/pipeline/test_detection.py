@@ -16,7 +16,7 @@ from meshrun.pipeline import cautions, detection, planning
 from meshrun.sharding.plan import Plan
 from tests.workspaces import REPOSITORY
 
-ALL = {"jax": "0.10.2", "tensorflow": "2.22.0", "torch-xla": "2.9.0"}
+ALL = {"jax": "0.10.2", "tensorflow": "2.22.0", "torch-xla": "2.9.0", "torch": "2.9.1"}
 
 
 @pytest.fixture
@@ -26,6 +26,7 @@ def machine(monkeypatch):
         pins = {"jax": "0.0.42.*", "torch-xla": "0.0.21"}
         found = Environment(sys.executable, {"keras": "3", "scipy": "1", **versions}, pins)
         monkeypatch.setattr(detection, "find_devices", lambda: devices)
+        monkeypatch.setattr(detection, "find_library", versions.get)
         monkeypatch.setattr(Environment, "of", lambda *_: found)
         return meshrun.detect_hardware()
 
@@ -33,7 +34,7 @@ def machine(monkeypatch):
 
 
 def test_each_engine_says_why_it_cannot_use_a_gpu(machine):
-    hardware = machine("gpu", 2, **ALL, **{"nvidia-cudnn-cu12": "9"})
+    hardware = machine("gpu", 2, **ALL, **{"nvidia-cuda-nvcc-cu12": "12"})
     assert [hardware.choose(engine, "auto") for engine in ENGINES] == ["cpu", "gpu", "cpu"]
     with pytest.raises(InputError, match=r"jax cannot use the GPU.*install.*jax\[cuda12\]"):
         hardware.choose("jax", "gpu")
@@ -79,6 +80,16 @@ def test_torch_xla_takes_every_tpu(machine, bare):
     job = meshrun.load("tiny", ["engine=torch_xla", "devices=2"])
     with pytest.raises(InputError, match="Set devices=4"):
         meshrun.plan(job, machine("tpu", 4, **ALL, libtpu="0.0.21"))
+
+
+def test_tensorflow_takes_the_systems_cuda_too(machine):
+    assert machine("gpu", 1, **ALL).choose("tensorflow", "auto") == "cpu"
+    assert machine("gpu", 1, **ALL, cudnn="libcudnn.so.9").choose("tensorflow", "auto") == "gpu"
+
+
+def test_half_an_installation_is_none(machine):
+    assert "torch>=" in machine("gpu", 0, **{"torch-xla": "2.9.0"}).engines["torch_xla"].missing
+    assert "needs Keras 3" in machine("gpu", 0, **ALL, keras="2.15.0").engines["jax"].missing
 
 
 def test_a_mac_is_not_told_to_install_torch_xla(machine, monkeypatch):

@@ -24,7 +24,9 @@ def cells(new_workspace):
 
 
 def test_the_matrix_has_every_plan_that_an_engine_has(cells):
-    found = {cell.name: cell for cell in cells("mnist-sharded")}
+    reference, *others = cells("mnist-sharded")
+    assert (reference.plan.devices, reference.job.config.rewrites) == (1, False)
+    found = {cell.name: cell for cell in others}
     expected = {
         f"{engine}, {count} cpu, {plan}"
         for engine in LAPTOP.engines
@@ -41,7 +43,7 @@ def test_the_matrix_has_every_plan_that_an_engine_has(cells):
 
 def test_every_cell_has_the_same_batch_optimizer_and_precision(cells):
     found = cells("mnist-tpu", overrides=["devices=2"])
-    assert found[0].name == "tensorflow, 1 cpu, data"
+    assert found[0].name == "tensorflow, 1 cpu, reference"
     assert {cell.plan.batch_size for cell in found} == {128}
     for config in (cell.job.config for cell in found):
         assert (config.optimizer.name, config.optimizer.momentum) == ("sgd", 0.9)
@@ -52,15 +54,28 @@ def test_cells_take_the_gpus_that_are_there_and_virtual_devices_beyond(cells):
     engines = LAPTOP.engines | {"jax": replace(ON_CPU, usable=["gpu", "cpu"])}
     hardware = Hardware([*[Device("gpu", "GPU", 2**34)] * 2, CPU], engines)
     found = cells("mnist-sharded", hardware, engines=["jax"], plans=["data"])
-    assert [cell.plan.accelerator for cell in found] == ["gpu", "gpu", "cpu", "cpu", "cpu"]
+    assert [cell.plan.accelerator for cell in found] == ["gpu"] * 3 + ["cpu"] * 3
 
 
 def test_what_cannot_run_is_shown_and_is_an_error_if_it_was_asked_for(cells):
     absent = EngineSupport(None, [], {}, "is not installed")
     hardware = replace(LAPTOP, engines=LAPTOP.engines | {"tensorflow": absent})
-    found = cells("mnist-tpu", hardware, devices=[3], plans=["data"])
-    assert found[0].name == "jax, 1 cpu, data"
+    found = cells("mnist-tpu", hardware, devices=[3, 2], plans=["data"])
+    assert found[0].name == "jax, 1 cpu, reference"
     assert "not installed" in found[1].obstacle
     assert "cannot be split 3 ways" in found[2].obstacle
     with pytest.raises(meshrun.InputError, match="tensorflow is not installed"):
         cells("mnist-tpu", hardware, engines=["tensorflow"])
+
+
+@pytest.mark.parametrize(
+    ("choice", "message"),
+    [
+        ({"engines": ["tensorflow"], "plans": ["fsdp"]}, "jax and torch_xla can"),
+        ({"devices": [5]}, "cannot be split 5 ways"),
+        ({"devices": [1], "plans": ["fsdp"]}, "the only plan is data"),
+    ],
+)
+def test_a_choice_of_which_nothing_runs_is_no_agreement(cells, choice, message):
+    with pytest.raises(meshrun.InputError, match=message):
+        cells("mnist-sharded", **choice)

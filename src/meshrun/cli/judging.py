@@ -37,14 +37,18 @@ def compare(
 
     workspace = Workspace.find()
     given = {"vary": as_axes(vary), "seeds": seeds, "overrides": as_mapping(overrides)}
-    if has_flow(workspace, "compare"):
-        result = run_flow(workspace, "compare", {"experiment": experiment, **given})
-    else:
-        log.warning(
-            "prefect.yaml has no flow `compare`, so this runs without Prefect. To get it, copy its "
-            "entry, flows/compare.py and tasks/variants.py from a new `meshrun init`."
-        )
-        result = comparison.compare(experiment, vary, seeds=seeds, overrides=overrides)
+    try:
+        if has_flow(workspace, "compare"):
+            result = run_flow(workspace, "compare", {"experiment": experiment, **given})
+        else:
+            log.warning(
+                "prefect.yaml has no flow `compare`, so this runs without Prefect. To get it, copy "
+                "its entry, flows/compare.py and tasks/variants.py from a new `meshrun init`."
+            )
+            result = comparison.compare(experiment, vary, seeds=seeds, overrides=overrides)
+    except comparison.NothingFinishedError as error:
+        show_comparison(workspace, error.result, as_json)
+        raise typer.Exit(error.exit_status) from None
     show_comparison(workspace, result, as_json)
 
 
@@ -52,9 +56,6 @@ def show_comparison(workspace: Workspace, result: Mapping[str, Any], as_json: bo
     from meshrun.reports import tables
 
     _show(workspace, result, tables.comparison(result), as_json)
-    statuses = {variant["status"] for variant in result["variants"]}
-    if "ok" not in statuses:
-        raise typer.Exit(1 if "failed" in statuses else 2)
 
 
 def verify(

@@ -15,6 +15,7 @@ class Need:
     any_of: tuple[str, ...]  # the packages that provide it
     requirements: tuple[str, ...]  # what installs it
     extra: str | None = None  # the extra of meshrun that has those
+    library: str | None = None  # one of the system's that does as well
     replaces_engine: bool = False  # it is another build, and needs an environment of its own
 
 
@@ -25,6 +26,7 @@ class EngineInfo:
     needs: Need
     # For each kind of accelerator: what drives it, or why nothing can.
     drivers: Mapping[str, Need | str]
+    beside: tuple[str, ...] = ()  # what its package needs, and does not declare
     shards_weights: bool = True
     leaves_devices_out: bool = True  # it can run on some of a machine's accelerators
     platforms: tuple[str, ...] = ()  # none means all
@@ -53,9 +55,10 @@ ENGINES = {
         ),
         drivers={
             "gpu": Need(
-                ("nvidia-cudnn-cu12", "libcudnn"),
+                ("nvidia-cuda-nvcc-cu12",),  # PyTorch brings the other libraries, and not this
                 ("tensorflow[and-cuda]>=2.22,<2.23",),
                 "tensorflow-cuda",
+                library="cudnn",
             ),
             "tpu": Need(("tensorflow-tpu",), ("tensorflow-tpu",), replaces_engine=True),
         },
@@ -69,6 +72,7 @@ ENGINES = {
             "gpu": "it has no CUDA back end",
             "tpu": Need(("libtpu", "libtpu-nightly"), ("torch-xla[tpu]>=2.9,<2.10",), "torch-tpu"),
         },
+        beside=("torch",),
         leaves_devices_out=False,
         platforms=("Linux x86_64",),
         # Keras's search for a default device calls a function that torch_xla has removed.

@@ -64,6 +64,9 @@ class Engine(Protocol):
     def rewrites(self, layer: Any) -> dict[str, Callable[..., Array]]:
         """Methods of a Keras layer that have a faster form here, by name."""
 
+    def fused(self, function: Callable[..., Array]) -> Callable[..., Array]:
+        """`function` as one kernel, where the whole step is not compiled by XLA anyway."""
+
     def place(self, value: "NDArray[Any]", spec: Spec) -> Array:
         """Put a variable on the devices."""
 

@@ -59,6 +59,9 @@ class JaxEngine:
     def rewrites(self, layer: Any) -> dict[str, Callable[..., Array]]:
         return jax_rewrites.replacements(layer) if self._on_cpu else {}
 
+    def fused(self, function: Callable[..., Array]) -> Callable[..., Array]:
+        return function
+
     def _sharding(self, spec: Spec) -> NamedSharding:
         entries = (tuple(axes_of(entry)) or None for entry in spec)
         return NamedSharding(self._mesh, PartitionSpec(*entries))

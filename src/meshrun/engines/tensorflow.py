@@ -2,11 +2,14 @@
 on its own examples. Gradients and BatchNorm's statistics are averaged over the replicas."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from importlib import metadata
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
+from packaging.requirements import Requirement
 
 from meshrun.engines.interface import (
     Array,
@@ -47,9 +50,18 @@ def _strategy(layout: Layout) -> Any:
     names = [f"/{kind}:{index}" for index in range(layout.devices)]
     if layout.devices == 1:
         return tf.distribute.OneDeviceStrategy(names[0])
-    # NCCL between GPUs. Logical CPU devices share their memory, so there one of them adds up.
-    adding = tf.distribute.ReductionToOneDevice() if kind == "CPU" else None
-    return tf.distribute.MirroredStrategy(names, cross_device_ops=adding)
+    if kind == "GPU" and _has_its_nccl():
+        return tf.distribute.MirroredStrategy(names)
+    return tf.distribute.MirroredStrategy(names, tf.distribute.ReductionToOneDevice())
+
+
+def _has_its_nccl() -> bool:
+    """PyTorch pins an older one. Where no package has put one, the system's is trusted."""
+    with suppress(metadata.PackageNotFoundError):
+        for needed in map(Requirement, metadata.requires("tensorflow") or []):
+            if needed.name.startswith("nvidia-nccl"):
+                return metadata.version(needed.name) in needed.specifier
+    return True
 
 
 def _tpu_strategy(layout: Layout) -> Any:
@@ -80,6 +92,11 @@ class TensorFlowEngine:
 
     def rewrites(self, layer: Any) -> dict[str, Callable[..., Array]]:
         return {}
+
+    def fused(self, function: Callable[..., Array]) -> Callable[..., Array]:
+        # Outside XLA, a GPU would also leave all int32 arithmetic to the host.
+        on_tpu = self._layout.accelerator == "tpu"
+        return function if on_tpu else tf.function(function, jit_compile=True, autograph=False)
 
     def place(self, value: NDArray[Any], spec: Spec) -> Array:
         with self._strategy.scope():
@@ -157,4 +174,8 @@ class TensorFlowEngine:
     def peak_memory(self) -> int | None:
         if self._layout.accelerator == "cpu":
             return None
-        return max(int(tf.config.experimental.get_memory_info(d)["peak"]) for d in self._devices)
+        try:
+            statistics = list(map(tf.config.experimental.get_memory_info, self._devices))
+        except (ValueError, tf.errors.OpError):  # its allocator keeps none
+            return None
+        return max(int(each["peak"]) for each in statistics) or None

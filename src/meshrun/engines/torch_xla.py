@@ -38,8 +38,10 @@ def start(layout: Layout, options: Options) -> "TorchXlaEngine":
     runtime.set_device_type(layout.accelerator.upper())
     if layout.accelerator == "cpu":
         os.environ["CPU_NUM_DEVICES"] = str(layout.devices)
-    else:  # its CPU client cannot store a compiled step
-        runtime.initialize_cache(str(options.cache))
+    else:  # a graph's key in the cache leaves out its precision
+        runtime.initialize_cache(
+            str(options.cache / ("exact" if options.exact_matmuls else "fast"))
+        )
     runtime.use_spmd()
     if options.exact_matmuls:
         _XLAC._xla_set_mat_mul_precision("highest")
@@ -68,6 +70,9 @@ class TorchXlaEngine:
 
     def rewrites(self, layer: Any) -> dict[str, Callable[..., Array]]:
         return {}
+
+    def fused(self, function: Callable[..., Array]) -> Callable[..., Array]:
+        return function
 
     def _partition(self, spec: Spec, rank: int) -> tuple[Any, ...] | None:
         """None for an array that is whole on every device."""

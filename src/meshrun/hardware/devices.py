@@ -12,13 +12,15 @@ import psutil
 from meshrun.progress import size
 
 _GOOGLE_PCI_VENDOR = "0x1ae0"
-# PCI device id: (name, devices a chip, GiB a device).
+# PCI device id, with the subsystem's where two share one: (name, devices a chip, GiB a device).
 _TPU_CHIPS = {
-    "0x0027": ("TPU v2 or v3", 2, 8),
+    "0x0027": ("TPU v2", 2, 8),
+    "0x0027 0x004f": ("TPU v3", 2, 16),
     "0x005e": ("TPU v4", 1, 32),
     "0x0062": ("TPU v5p", 1, 95),
     "0x0063": ("TPU v5e", 1, 16),
     "0x006f": ("TPU v6e", 1, 32),
+    "0x0076": ("TPU7x", 1, 96),  # each half of a chip is on the bus by itself
 }
 
 
@@ -121,7 +123,8 @@ def _visible(rows: list[list[str]], visible: str) -> list[list[str]]:
 def _tpus(root: Path) -> list[Device]:
     chips = []
     for slot in sorted(root.glob("sys/bus/pci/devices/*")):
-        chip = _TPU_CHIPS.get(_read(slot / "device"))
+        model = _read(slot / "device")
+        chip = _TPU_CHIPS.get(f"{model} {_read(slot / 'subsystem_device')}", _TPU_CHIPS.get(model))
         if chip and _read(slot / "vendor") == _GOOGLE_PCI_VENDOR:
             name, count, gibibytes = chip
             chips.append([Device("tpu", name, gibibytes * 2**30)] * count)

@@ -45,8 +45,9 @@ class DerivedModel:
         model: keras.Model,
         rewrites: Rewrites | None = None,
         mean_over_replicas: Callable[[Tensor], Tensor] | None = None,
+        fused: Callable[[Callable[..., Tensor]], Callable[..., Tensor]] = lambda function: function,
     ) -> None:
-        self._model = model
+        self._model, self._fused = model, fused
         self.trainable: list[keras.Variable] = model.trainable_weights
         self.non_trainable: list[keras.Variable] = model.non_trainable_weights
         self._call = _Call()
@@ -134,4 +135,5 @@ class DerivedModel:
         mask_shape = [n or full for n, full in zip(wanted[1:], inputs.shape[1:], strict=True)]
         self._call.uses[layer.path] += 1  # a layer that is used twice gets two masks
         salt = randomness.key(layer.path, self._call.uses[layer.path])
-        return dropout(inputs, layer.rate, mask_shape, self._call.keys, salt)
+        drop = partial(dropout, rate=layer.rate, mask_shape=mask_shape, salt=salt)
+        return self._fused(drop)(inputs, self._call.keys)

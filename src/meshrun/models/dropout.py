@@ -22,7 +22,7 @@ def _scramble(x: Tensor) -> Tensor:
     return x
 
 
-def dropout(x: Tensor, rate: float, mask_shape: list[int], keys: Tensor, salt: int) -> Tensor:
+def dropout(x: Tensor, keys: Tensor, rate: float, mask_shape: list[int], salt: int) -> Tensor:
     """`keys` has one int32 an example, `salt` tells calls apart, `mask_shape` is one example's."""
     positions = ops.arange(math.prod(mask_shape), dtype="int32") * _int32(0x9E3779B9)
     bits = _scramble(_scramble(keys ^ _int32(salt))[:, None] + positions[None, :])

@@ -8,7 +8,7 @@ from typing import Any
 from meshrun.config.grid import Vary, format_settings
 from meshrun.config.overrides import Overrides
 from meshrun.config.workspace import Workspace
-from meshrun.errors import InputError
+from meshrun.errors import InputError, MeshrunError
 from meshrun.pipeline.data import prepare
 from meshrun.pipeline.detection import detect_hardware
 from meshrun.pipeline.family import Family
@@ -18,6 +18,17 @@ from meshrun.pipeline.planning import plan
 from meshrun.pipeline.variants import Grid, Variant, expand
 from meshrun.progress import log
 from meshrun.reports import tables
+
+
+class NothingFinishedError(MeshrunError):
+    def __init__(self, result: dict[str, Any]) -> None:
+        super().__init__(result)
+        self.result = result
+        if all(variant["status"] == "skipped" for variant in result["variants"]):
+            self.exit_status = InputError.exit_status
+
+    def __str__(self) -> str:
+        return f"no variant finished.\n{tables.comparison(self.result)}"
 
 
 class Comparison:
@@ -91,7 +102,10 @@ def _summarise(rows: list[dict[str, Any]], grid: Grid) -> dict[str, Any]:
 def start_comparison(
     grid: Grid, *, tags: Mapping[str, str] = {}, on_tracked: Callable[[str], None] | None = None
 ) -> Iterator[Comparison]:
-    """The parent run, in MLflow and under runs/. The keywords are those of `start_run`."""
+    """The parent run, in MLflow and under runs/. The keywords are those of `start_run`.
+
+    It fails if no variant has finished by the end of the block.
+    """
     family = Family(grid.job, grid.hardware, "compare", tags)
     comparison = Comparison(grid, family)
     log.info("Unless a variant sets them, all have %s.", format_settings(grid.fixed))
@@ -101,6 +115,8 @@ def start_comparison(
             yield comparison
         finally:  # what has run is worth keeping, even after Ctrl-C
             family.conclude(comparison._document(), "Variants", comparison.table)
+        if not any(variant["result"] for variant in family.result["variants"]):
+            raise NothingFinishedError(family.result)
 
 
 def compare(

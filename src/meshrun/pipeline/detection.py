@@ -1,6 +1,7 @@
 """Which engine can use which of this machine's devices."""
 
 import platform
+from ctypes.util import find_library
 from dataclasses import replace
 from fnmatch import fnmatch
 from importlib import metadata
@@ -48,8 +49,13 @@ def _support(engine: EngineInfo, devices: list[Device], environment: Environment
 
 
 def _missing(engine: EngineInfo, environment: Environment) -> str | None:
-    others = {name: it for name, it in WORKER_NEEDS.items() if name not in environment.versions}
-    if environment.provider(engine.needs):
+    versions = environment.versions
+    others = {
+        name: requirement for name, requirement in WORKER_NEEDS.items() if name not in versions
+    }
+    if versions.get("keras", "").startswith("2."):
+        others["Keras 3"] = WORKER_NEEDS["keras"]
+    if environment.provider(engine.needs) and versions.keys() >= set(engine.beside):
         command = environment.installing(others.values())
         return f"needs {' and '.join(others)} beside it; run `{command}`" if others else None
     here = f"{platform.system()} {platform.machine()}"
@@ -66,7 +72,7 @@ def _obstacle(engine: EngineInfo, kind: str, environment: Environment) -> str | 
         f"install {' '.join([*driver.requirements, *WORKER_NEEDS])} into a new environment, "
         "and name that under the key `python`"
     )
-    if not environment.provider(driver):
+    if not (environment.provider(driver) or (driver.library and find_library(driver.library))):
         remedy = own_environment if driver.replaces_engine else _remedy(driver, environment)
         return f"its {kind.upper()} support is not installed; {remedy}"
     # Another libtpu than the pinned one may be a choice, unless it is here for another engine.

@@ -10,7 +10,7 @@ from meshrun.files import atomic, write_json
 from meshrun.hardware.machine import Hardware
 from meshrun.pipeline.job import Job
 from meshrun.pipeline.lifecycle import claim, end_run, tracked
-from meshrun.pipeline.planning import as_the_workers_see, asked_layouts
+from meshrun.pipeline.planning import asked_layouts
 from meshrun.pipeline.provenance import describe_origin
 from meshrun.pipeline.run import Run, start_run
 from meshrun.sharding.mesh import replicas
@@ -26,7 +26,7 @@ def pinned_down(job: Job, hardware: Hardware) -> dict[str, Any]:
     config = job.config
     if config.batch_size and config.schedule.on(1) == config.schedule.on(2):
         return {"batch_size": config.batch_size, "schedule": config.schedule.on(1).model_dump()}
-    layout = asked_layouts(job, as_the_workers_see(job, hardware))[0]
+    layout = asked_layouts(job, hardware)[0]
     schedule = config.schedule.on(replicas(config, layout))
     return {"batch_size": layout.batch_size, "schedule": schedule.model_dump()}
 
@@ -47,12 +47,12 @@ class Family:
         """The parent run lasts as long as the block. `result` is complete after it."""
         with claim(self.folder):
             delivery = self._begin(self.folder, self._record | {"experiment": dict(parameters)})
-            with tracked(self.folder, delivery, on_tracked):
-                yield
-        self.result |= {
-            "mlflow_run_id": delivery.run_id if delivery.complete else None,
-            "mlflow_url": delivery.url if delivery.complete else None,
-        }
+            try:
+                with tracked(self.folder, delivery, on_tracked):
+                    yield
+            finally:
+                self.result["mlflow_run_id"] = delivery.run_id if delivery.complete else None
+                self.result["mlflow_url"] = delivery.url if delivery.complete else None
 
     def child(
         self, name: str, job: Job, data: PreparedData, plan: Plan

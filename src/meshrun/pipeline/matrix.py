@@ -66,47 +66,50 @@ def cells(
     plans: Sequence[str] = (),
 ) -> list[Cell]:
     """The reference first. An empty choice means all; an engine that was named must be here."""
-    own, found = job.config.engine, []
-    for engine in sorted(dict.fromkeys(engines or ENGINES), key=lambda name: name != own):
+    found: list[Cell] = []
+    for engine in sorted(dict.fromkeys(engines or ENGINES), key=lambda e: e != job.config.engine):
         on_it = job.varied({"engine": engine})
-        seen = as_the_workers_see(on_it, hardware)
         try:
+            seen = as_the_workers_see(on_it, hardware)
             with on_it.blame():
                 seen.choose(engine, job.config.accelerator)
         except InputError as error:
             if engines:
                 raise
             found.append(Cell(engine, {"engine": engine}, on_it, None, job.without_origin(error)))
-            continue
-        made = [
-            _cell(on_it, seen, count, plan)
-            for count in dict.fromkeys(devices or DEVICES)
-            for plan in dict.fromkeys(plans or PLANS)
-            if plan != "own" and (plan == "data" or (count > 1 and ENGINES[engine].shards_weights))
-        ]
-        if "own" in (plans or PLANS) and (
-            ENGINES[engine].shards_weights or not job.config.sharding
-        ):
-            theirs = _cell(on_it, seen, job.config.devices, "own")
-            chosen = not devices or not theirs.plan or theirs.plan.devices in devices
-            if chosen and not any(cell.plan and cell.plan == theirs.plan for cell in made):
-                made.append(theirs)
-        if not any(cell.plan for cell in found):
-            made = _with_reference(on_it, seen, made)
-        found += made
-        if on_cpu := [cell for cell in made if cell.plan and cell.plan.accelerator == "cpu"]:
-            last = on_cpu[-1]
-            found.append(replace(last, name=f"{last.name}, again", repeats=last.name))
-    if not any(cell.plan for cell in found):
-        reasons = dict.fromkeys(f"\n  {cell.obstacle}" for cell in found)
-        raise InputError(f"nothing of {job.name} can run here:{''.join(reasons)}")
-    return sorted(found, key=lambda cell: cell is not next(c for c in found if c.plan))
+        else:
+            found += _of_engine(on_it, seen, devices, plans)
+    if not (first := next((cell for cell in found if cell.plan), None)):
+        reasons = "".join(dict.fromkeys(f"\n  {cell.obstacle}" for cell in found))
+        raise InputError(
+            f"none of that can run:{reasons or ' on one device, the only plan is data.'}"
+        )
+    # On one device and without rewrites, so that the others check those too.
+    on_it = job.varied({"engine": first.job.config.engine})
+    plain = _cell(on_it, as_the_workers_see(on_it, hardware), 1, "data", rewrites=False)
+    if plain.obstacle:
+        raise InputError(f"the reference, {plain.name}, cannot run: {plain.obstacle}")
+    return [replace(plain, name=plain.name.removesuffix("data") + "reference"), *found]
 
 
-def _with_reference(job: Job, hardware: Hardware, made: list[Cell]) -> list[Cell]:
-    """One device, and no rewrites, so that the others check those too."""
-    plain = _cell(job, hardware, 1, "data", rewrites=False)
-    return [plain, *(cell for cell in made if cell.name != plain.name)]
+def _of_engine(
+    job: Job, hardware: Hardware, devices: Sequence[int], plans: Sequence[str]
+) -> list[Cell]:
+    # Plans that the engine does not have are left out, unless they were asked for by name.
+    sharded = bool(plans) or ENGINES[job.config.engine].shards_weights
+    made = [
+        _cell(job, hardware, count, plan)
+        for count in dict.fromkeys(devices or DEVICES)
+        for plan in dict.fromkeys(plans or PLANS)
+        if plan == "data" or (plan != "own" and count > 1 and sharded)
+    ]
+    if "own" in (plans or PLANS) and (sharded or not job.config.sharding):
+        own = _cell(job, hardware, job.config.devices, "own")
+        chosen = bool(plans) or not devices or own.settings["devices"] in devices
+        if chosen and not any(cell.plan and cell.plan == own.plan for cell in made):
+            made.append(own)
+    on_cpu = [cell for cell in made if cell.plan and cell.plan.accelerator == "cpu"]
+    return made + [replace(c, name=f"{c.name}, again", repeats=c.name) for c in on_cpu[-1:]]
 
 
 def _cell(job: Job, hardware: Hardware, count: int | str, plan: str, **more: Any) -> Cell:

@@ -1,5 +1,7 @@
 """Resolve an experiment's plan. It needs no data and allocates nothing."""
 
+from contextlib import suppress
+
 from meshrun.engines import ENGINES
 from meshrun.errors import InputError
 from meshrun.hardware.machine import Hardware
@@ -36,14 +38,13 @@ def preview(job: Job, hardware: Hardware, memory: int | None = None) -> tuple[Pl
 
     `memory` is the bytes of each of those devices.
     """
-    hardware = as_the_workers_see(job, hardware)
     resolved = _resolve(job, asked_layouts(job, hardware))
     try:
         fitting_layouts(job, hardware)
     except InputError as error:
         found = [f"This machine cannot train this plan: {error}"]
     else:
-        found = cautions.idle(job, hardware, resolved)
+        found = cautions.idle(job, as_the_workers_see(job, hardware), resolved)
     return resolved, found + cautions.memory(job, hardware, resolved, memory)
 
 
@@ -60,6 +61,8 @@ def as_the_workers_see(job: Job, hardware: Hardware) -> Hardware:
 def asked_layouts(job: Job, hardware: Hardware) -> list[Layout]:
     """The layouts that `job` asks for. This machine only decides what `auto` stands for."""
     config = job.config
+    with suppress(InputError):  # the interpreter may be on the other machine too
+        hardware = as_the_workers_see(job, hardware)
     accelerator = hardware.resolve(config.engine, config.accelerator)
     devices = hardware.of_kind(accelerator)
     if config.devices != "auto":

@@ -39,7 +39,7 @@ class Trainer:
         self._last_step = min(total, config["stop_at_step"] or total)
         self._build = partial(building.build, config["model"], data.image_shape, len(data.classes))
         rewrites = engine.rewrites if config["rewrites"] else None
-        self._model = DerivedModel(self._build(), rewrites, engine.mean_over_replicas)
+        self._model = DerivedModel(self._build(), rewrites, engine.mean_over_replicas, engine.fused)
         self._program = ClassifierProgram(
             self._model, config["optimizer"], config["label_smoothing"]
         )
