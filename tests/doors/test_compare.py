@@ -93,4 +93,4 @@ def test_resnet50_logs_rate_and_global_rate_for_each_device(new_workspace):
     rate = (0.6 * second["throughput"] + 0.4 * first["throughput"]) / 2
     assert float(lines[2][2]) == pytest.approx(rate, abs=0.006)
     compiling = events(shell.root / "run", "compiled")[0]["compile_seconds"]
-    assert first["global_rate"] < 4 / compiling
+    assert first["global_rate"] < 8 / compiling  # a device has 8 images a step

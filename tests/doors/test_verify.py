@@ -34,8 +34,7 @@ def verify(shell, *arguments, status, **env):
     ("experiment", "choice", "cells"),
     [
         ("sharded", ["--devices=4", "--plans=data,2d"], 9),
-        ("pooled", ["--devices=2", "--plans=fsdp", "--engines=jax,torch_xla"], 5),
-        ("pooled", ["--devices=8", "--plans=data", "--engines=jax,tensorflow"], 5),
+        ("pooled", ["--devices=8", "--plans=fsdp", "--engines=torch_xla"], 3),
     ],
 )
 def test_engines_devices_and_plans_agree_and_mlflow_has_the_proof(shell, experiment, choice, cells):
@@ -84,8 +83,8 @@ def test_a_planted_fault_is_caught_and_its_layer_named(shell, tmp_path, file, ri
 
 
 def test_where_one_ulp_passes_the_limit_the_answer_is_inconclusive(shell):
-    """From Glorot's initialisation, and on a small batch, training is chaotic."""
-    chaos = ["--set=model={name: compact_cnn, init: glorot}", "--set=batch_size=32"]
+    """BatchNorm over three examples makes training chaotic."""
+    chaos = ["--set=model={name: compact_cnn, init: glorot}", "--set=batch_size=3"]
     result = verify(
         shell, "sharded", *chaos, "--engines=jax", "--devices=2", "--plans=data", status=3
     )

@@ -30,7 +30,6 @@ from meshrun.sharding.plan import Layout, Spec, axes_of
 with importing_with_libpython("torch_xla"):
     import torch_xla
     from torch_xla import _XLAC, runtime
-    from torch_xla.core import xla_model
     from torch_xla.distributed import spmd
 
 
@@ -81,9 +80,12 @@ class TorchXlaEngine:
         return tuple(tuple(axes) or None for axes in entries) if any(entries) else None
 
     def place(self, value: NDArray[Any], spec: Spec) -> Array:
-        partition = self._partition(spec, value.ndim)
-        sharding = spmd.ShardingSpec(self._mesh, partition) if partition else None
-        return xla_model.send_cpu_data_to_device(torch.tensor(value), self._device, sharding)[0]
+        tensor, shardings = torch.tensor(value), None
+        if partition := self._partition(spec, value.ndim):
+            # `spmd.ShardingSpec` fails where every dimension is split and an axis is left over.
+            tiling = self._mesh._get_op_sharding_args(partition)
+            shardings = [_XLAC.XlaShardingSpec(tensor, *tiling, False)]
+        return _XLAC._xla_tensors_from_aten([tensor], [str(self._device)], shardings)[0]
 
     feed = place
 

@@ -139,7 +139,7 @@ def _cell(job: Job, hardware: Hardware, count: int | str, plan: str, **more: Any
 
 
 def _two_dimensions(job: Job, count: int) -> dict[str, Any]:
-    """Every kernel that `model` divides is split over it, and the batch over both axes."""
+    """Every kernel that `model` divides is split over it, and the batch over `data`."""
     across = next((n for n in (4, 2) if count % (2 * n) == 0), count)
     rules = [
         {"match": f"^{re.escape(v.path)}$", "spec": [None] * (len(v.shape) - 1) + ["model"]}
@@ -147,4 +147,4 @@ def _two_dimensions(job: Job, count: int) -> dict[str, Any]:
         if len(v.shape) > 1 and v.shape[-1] % across == 0
     ]
     mesh = {"data": count // across, "model": across}
-    return {"mesh": mesh, "batch_axes": ["data", "model"], "sharding": rules}
+    return {"mesh": mesh, "batch_axes": ["data"], "sharding": rules}

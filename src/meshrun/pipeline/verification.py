@@ -21,7 +21,7 @@ from meshrun.reports import tables
 from meshrun.training.run_folder import RunFolder
 
 # Whether one ulp tips a ReLU over is chance, so an alarm that it might explain gets more tries.
-_MOST_NUDGES = 4
+_MOST_NUDGES = 12
 
 
 @dataclass
@@ -173,8 +173,8 @@ def _verdict(outcomes: list[_Outcome], nudged: list[_Outcome]) -> tuple[str, str
     if nudged[-1].judgement.status != "ok":
         return "inconclusive", (
             "Inconclusive: a change of one ulp in the initial weights alone passes the limit, so "
-            "a fault in the later steps cannot be told from rounding. Try a larger batch, or "
-            "fewer steps with --set stop_at_step=5."
+            "a fault in the later steps cannot be told from rounding. Try fewer steps, as with "
+            "--set stop_at_step=5."
         )
     return "agree", f"All {ran} runs agree" + (f"; {skipped} skipped." if skipped else ".")
 
