@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from meshrun import InputError, Workspace, load
 from meshrun.config.experiment import Experiment
 from meshrun.sharding import mesh, rules, tiles
-from meshrun.sharding.plan import Plan, Variable
+from meshrun.sharding.plan import Layout, Plan, Variable
 from tests.workspaces import REPOSITORY
 
 VARIABLES = [
@@ -142,3 +142,11 @@ def test_batch_and_decay_follow_the_replicas_and_not_the_cores(
     layout = mesh.layouts(config, accelerator, available)[0]
     assert layout.batch_size == batch
     assert config.schedule.on(mesh.replicas(config, layout)).on(99).decay == decay
+
+
+def test_the_sketch_of_many_variables_has_a_row_for_each_way_to_split_them():
+    layout = Layout("cpu", {"data": 4}, ["data"], 8)
+    many = [Variable(f"layer{index}/kernel", [8, 4], 4, True) for index in range(30)]
+    rows = tiles.sketch(rules.resolve([layout], "fsdp", many, 0)).splitlines()[1:]
+    names = [row.partition("|")[0].strip() for row in rows]
+    assert names == ["images and labels", "layer0/kernel and 29 more", "predictions"]

@@ -53,8 +53,9 @@ def memory(job: Job, hardware: Hardware, plan: Plan, given: int | None = None) -
         )
     if needed <= room:
         return []
+    remedy = "Lower the batch." if batch > needed / 2 else "Split the weights over more devices."
     return [
         f"This plan will not fit. A device needs at least {size(needed)} "
         f"({size(plan.bytes_per_device)} of state, {size(gradients)} of gradients and "
-        f"{size(batch)} for its examples), and {against}. Shard the weights, or lower the batch."
+        f"{size(batch)} for its examples), and {against}. {remedy}"
     ]

@@ -24,7 +24,7 @@ GITIGNORE = """\
 !/data/datasets/*.dvc
 /outputs/*/*
 !/outputs/*/metrics.json
-.venv/
+.venv*/
 __pycache__/
 """
 DVC_CONFIG = """\

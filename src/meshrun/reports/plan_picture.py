@@ -37,18 +37,18 @@ def draw_plan(plan: Plan, path: Path) -> None:
         axes = figure.subplots()
         for row, (_, spec, _) in enumerate(rows):
             shards = tiles.holders(plan, spec)
-            width = 1 / len(shards)
-            colours = colormaps["Set3"]([devices[0] % 8 for devices in shards])
+            labels = tiles.abridged(shards, _MOST_LABELS)
+            colours = [colormaps["Set3"](devices[0] % 8) for devices in shards]
+            if len(labels) < len(shards):
+                colours = [*colours[:2], (0.97, 0.97, 0.97, 1), colours[-1]]
             bars = axes.barh(
                 row,
-                width,
-                left=[index * width for index in range(len(shards))],
+                1 / len(labels),
+                left=[index / len(labels) for index in range(len(labels))],
                 color=colours if len(shards) > 1 else "#ececec",
                 edgecolor="white",
-                linewidth=1 if len(shards) <= 64 else 0,
             )
-            if len(shards) <= _MOST_LABELS:
-                axes.bar_label(bars, list(map(tiles.label, shards)), label_type="center", size=8)
+            axes.bar_label(bars, labels, label_type="center", size=8)
         names, _, shard_notes = zip(*rows, strict=True)
         axes.set(xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5), xticks=[])
         axes.set_yticks(range(len(rows)), names)

@@ -6,6 +6,8 @@ from itertools import pairwise, product
 
 from meshrun.sharding.plan import Layout, Plan, Spec, axes_of
 
+_MOST_ROWS = 20
+
 
 def holders(layout: Layout, spec: Spec) -> list[list[int]]:
     """For each distinct shard, in the array's order, the devices that have a copy of it."""
@@ -39,7 +41,12 @@ def sketch(plan: Plan) -> str:
     """The plan in text: the batch, each sharded variable, the rest, and the predictions."""
     sharded = [variable for variable in plan.variables if not variable.replicated]
     rows = [("images and labels", plan.batch_spec)]
-    rows += [(variable.path, variable.spec) for variable in sharded]
+    alike = defaultdict(list)  # a model may have hundreds of variables, and few ways to split them
+    for variable in sharded:
+        axes = tuple(axis for entry in variable.spec for axis in axes_of(entry))
+        alike[axes if len(sharded) > _MOST_ROWS else variable.path].append(variable)
+    for first, *others in alike.values():
+        rows.append((first.path + f" and {len(others)} more" * bool(others), first.spec))
     if len(sharded) < len(plan.variables):
         rows.append(("other weights" if sharded else "weights", []))
     rows.append(("predictions", plan.batch_spec))
@@ -48,10 +55,14 @@ def sketch(plan: Plan) -> str:
     return "\n".join(["Each array's shards, and the devices that hold them:", *lines])
 
 
-def _bar(shards: list[list[int]]) -> str:
+def abridged(shards: list[list[int]], most: int) -> list[str]:
+    """A label for each shard; or for the first two and the last, if there are too many."""
     labels = [label(devices) for devices in shards]
-    if len(labels) > 8:
-        labels = [*labels[:2], f"{len(labels) - 3} more", labels[-1]]
+    return labels if len(labels) <= most else [*labels[:2], f"{len(labels) - 3} more", labels[-1]]
+
+
+def _bar(shards: list[list[int]]) -> str:
+    labels = abridged(shards, 8)
     edges = [round(index * 56 / len(labels)) for index in range(len(labels) + 1)]
     cells = (
         text.center(end - start - 1)
