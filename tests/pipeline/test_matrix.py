@@ -72,7 +72,7 @@ def test_what_cannot_run_is_shown_and_is_an_error_if_it_was_asked_for(cells):
     ("choice", "message"),
     [
         ({"engines": ["tensorflow"], "plans": ["fsdp"]}, "jax and torch_xla can"),
-        ({"devices": [5]}, "cannot be split 5 ways"),
+        ({"devices": [5], "plans": ["data", "fsdp"]}, "cannot be split 5 ways"),
         ({"devices": [1], "plans": ["fsdp"]}, "the only plan is data"),
     ],
 )

@@ -107,7 +107,7 @@ def initializers(init: Init) -> tuple[Any, Any]:
     """For the hidden layers' kernels, and for the logits'.
 
     Keras's default, Glorot, starts a network with BatchNorm confidently wrong. Its first steps are
-    then so violent that a change of one ulp can move the loss by 1% within 20 of them.
+    then so violent that a change of one ulp can move the loss by 0.7% within 20 of them.
     """
     import keras
 
