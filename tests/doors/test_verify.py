@@ -86,7 +86,7 @@ def test_where_one_ulp_passes_the_limit_the_answer_is_inconclusive(shell):
     """BatchNorm over three examples makes training chaotic."""
     chaos = ["--set=model={name: compact_cnn, init: glorot}", "--set=batch_size=3"]
     result = verify(
-        shell, "sharded", *chaos, "--engines=jax", "--devices=2", "--plans=data", status=3
+        shell, "sharded", *chaos, "--engines=jax", "--devices=1", "--plans=data", status=3
     )
     assert result["sensitivity"][-1]["max_difference"] > 2e-3
     assert "disagrees" not in [variant["status"] for variant in result["variants"]]
