@@ -27,8 +27,8 @@ $(INSTALLED): pyproject.toml uv.lock | .venv/bin/uv
 
 setup: $(INSTALLED)  ## Install uv, meshrun, JAX and its driver for this machine's accelerator
 
-setup-all: setup  ## Add TensorFlow and PyTorch (about 9 GB)
-	$(SYNC) $(EXTRA) --extra tensorflow --extra torch
+setup-all: setup  ## Add TensorFlow, PyTorch, TFDS and buckets (about 9 GB)
+	$(SYNC) $(EXTRA) --extra tensorflow --extra torch --extra tfds --extra s3 --extra gs --group reference
 
 demo: setup  ## Run the Prefect flow on MNIST
 	@.venv/bin/meshrun demo

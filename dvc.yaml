@@ -1,9 +1,27 @@
-# Three stages for each experiment in params.yaml's list `repro`.
+# Four stages for each experiment in params.yaml's list `repro`.
 stages:
+  # Notes the hashes of your own photos and model code, whose paths this file cannot look up.
+  watch:
+    foreach: ${repro}
+    do:
+      cmd: meshrun stage watch ${item}
+      always_changed: false  # the stage switches this on once there are such files
+      params:
+        - datasets
+        - experiments.${item}.dataset
+        - experiments.${item}.model
+      outs:
+        - outputs/${item}/watched-data.json:
+            persist: true
+        - outputs/${item}/watched-model.json:
+            persist: true
+
   prepare:
     foreach: ${repro}
     do:
       cmd: meshrun stage prepare ${item}
+      deps:
+        - outputs/${item}/watched-data.json
       params:
         - datasets
         - experiments.${item}.dataset
@@ -18,6 +36,7 @@ stages:
       cmd: meshrun stage train ${item}
       deps:
         - data/experiments/${item}
+        - outputs/${item}/watched-model.json
       params:
         - experiments.${item}
       outs:

@@ -4,6 +4,8 @@
 repro: [mnist]
 
 datasets:
+  photos: {source: folder, path: photos}
+  cassava: {source: tfds, name: cassava, image_size: 300}
   mnist: {source: mnist, validation: 0.05}
   fashion-mnist: {source: fashion-mnist, validation: 0.05}
   mnist-80-20: {source: mnist, validation: 0.2}
@@ -65,6 +67,30 @@ experiments:
     epochs: 14
     optimizer: {name: rmsprop, learning_rate: 0.01}
     schedule: {name: exponential, staircase: true, decay: 0.6, decay_on_replicas: 0.7}
+
+  # Your own photos, in photos/<class>/: a new head on a frozen ResNet-50. See docs/photos.md.
+  photos:
+    dataset: photos
+    model: {name: resnet50, weights: imagenet, freeze: true, pool: all}
+    seed: 0
+    batch_size: 16
+    epochs: 30
+    optimizer: {name: adamw, learning_rate: 0.001, weight_decay: 0.1}
+    schedule: {name: cosine}
+    label_smoothing: 0.1
+    class_weight: balanced
+    early_stopping: 10
+    log_every: 200
+
+  # Fine-tunes all of ResNet-50. It downloads 1.3 GB, and wants a GPU.
+  cassava:
+    dataset: cassava
+    model: {name: resnet50, weights: imagenet, hidden: 1016}
+    engine: tensorflow
+    seed: 0
+    batch_size_per_device: 64
+    epochs: 5
+    optimizer: {name: adam, learning_rate: 1.0e-4}
 
   # A throughput test for TPUs, on an epoch as long as ImageNet's.
   resnet50-synthetic:

@@ -6,8 +6,11 @@ from meshrun.hardware.machine import Hardware
 from meshrun.pipeline.comparison import Comparison, compare, start_comparison
 from meshrun.pipeline.data import download, prepare
 from meshrun.pipeline.detection import detect_hardware
+from meshrun.pipeline.evaluation import evaluate
 from meshrun.pipeline.job import Dataset, Job, load, load_dataset
 from meshrun.pipeline.planning import plan
+from meshrun.pipeline.prediction import predict
+from meshrun.pipeline.restoring import restore
 from meshrun.pipeline.run import Run, start_run
 from meshrun.pipeline.variants import Grid, Variant, expand
 from meshrun.pipeline.verification import verify
@@ -29,12 +32,15 @@ __all__ = [
     "compare",
     "detect_hardware",
     "download",
+    "evaluate",
     "expand",
     "load",
     "load_dataset",
     "log_to_prefect",
     "plan",
+    "predict",
     "prepare",
+    "restore",
     "start_comparison",
     "start_run",
     "train",

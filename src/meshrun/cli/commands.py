@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from meshrun.cli import judging
+from meshrun.cli import judging, using
 from meshrun.cli.options import Experiment, Json, Set
 from meshrun.cli.terminal import describe_result, show
 from meshrun.config.workspace import Workspace
@@ -90,7 +90,7 @@ def prepare(
 
     prepared = data.prepare(job.load_dataset(dataset), force=force)
     text = f"{prepared.folder} (DVC hash {prepared.dvc_hash})"
-    show(prepared.to_json(), text, as_json=as_json)
+    show(prepared.to_json() | {"decoded": prepared.decoded}, text, as_json=as_json)
 
 
 @app.command()
@@ -105,7 +105,7 @@ def plan(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Resolve and draw an experiment's sharding plan. It needs neither the data nor the devices."""
+    """Resolve and draw an experiment's sharding plan. It needs no download and no devices."""
     from meshrun.pipeline import detection, job, planning
     from meshrun.sharding.tiles import sketch
 
@@ -161,6 +161,9 @@ def run(
 
 app.command()(judging.compare)
 app.command()(judging.verify)
+app.command()(using.predict)
+app.command()(using.evaluate)
+app.command()(using.restore)
 
 
 @app.command()
@@ -207,6 +210,7 @@ def sync(
 
 
 class Stage(StrEnum):
+    watch = "watch"
     prepare = "prepare"
     train = "train"
     evaluate = "evaluate"
@@ -214,7 +218,7 @@ class Stage(StrEnum):
 
 @app.command()
 def stage(name: Annotated[Stage, Argument(metavar="STAGE")], experiment: Experiment) -> None:
-    """Run a stage of dvc.yaml: prepare, train or evaluate. DVC calls this."""
+    """Run a stage of dvc.yaml: watch, prepare, train or evaluate. DVC calls this."""
     from meshrun.pipeline import job, stages
 
     getattr(stages, name)(job.load(experiment))

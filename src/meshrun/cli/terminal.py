@@ -87,6 +87,7 @@ def describe_result(result: Mapping[str, Any], *, served: bool) -> str:
     rows = {
         "Experiment": f"{result['experiment']}, on the data set {result['dataset']}",
         "Accuracy": "{test_accuracy:.2%} on test, {validation_accuracy:.2%} on validation",
+        "Macro-F1": "{test_macro_f1:.2%} on test",
         "Throughput": f"{{images_per_second:,.0f}} images/s with {{engine}} on {devices}",
         "Time": "{train_seconds:.1f} s for {steps:,} steps, {compile_seconds:.1f} s compiling",
     }

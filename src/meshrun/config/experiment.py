@@ -140,6 +140,11 @@ class Rule(Section):
         return spec
 
 
+class Augment(Section):
+    flip: Literal["none", "horizontal", "vertical", "both"] = "none"
+    crop: Annotated[Number, Field(ge=0.1, le=1)] = 1.0
+
+
 class Experiment(Section):
     dataset: str
     model: dict[str, Any]
@@ -162,6 +167,11 @@ class Experiment(Section):
     optimizer: SerializeAsAny[Optimizer]
     schedule: SerializeAsAny[Schedule]
     label_smoothing: Fraction = 0.0
+    augment: Augment | None = None
+    class_weight: Literal["balanced"] | None = None
+    early_stopping: Count | None = None
+    keep: Literal["last", "best"] = "last"
+    monitor: Literal["validation_loss", "validation_accuracy"] = "validation_loss"
     log_every: Count = 20
     log_devices: bool = False
     stop_at_step: Count | None = None
@@ -179,6 +189,11 @@ class Experiment(Section):
                 validate(Rule, rule, f"{where}.sharding.{index}")
                 for index, rule in enumerate(rules)
             ]
+        if fields.get("augment") is not None:
+            augment = validate(Augment, fields["augment"], f"{where}.augment")
+            fields["augment"] = None if augment == Augment() else augment
+        if fields.get("early_stopping"):
+            fields.setdefault("keep", "best")
         return validate(cls, fields, where)
 
     @field_validator("model", mode="before")

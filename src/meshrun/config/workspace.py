@@ -45,6 +45,11 @@ class Workspace:
     def runs(self) -> Path:
         return self.home / "runs"
 
+    def locate(self, path: str) -> Path:
+        """A path of params.yaml. A throw-away copy lacks what git does not track."""
+        relative = os.path.expanduser(path)  # noqa: PTH111 - it leaves an unknown ~user alone
+        return self.root / relative if (self.root / relative).exists() else self.home / relative
+
     def state(self, name: str) -> Path:
         """A path under .meshrun/, for caches, locks and the servers' files."""
         folder = self.home / ".meshrun"

@@ -49,6 +49,10 @@ class RemoteFile:
     sha256: str
 
 
+def is_offline() -> bool:
+    return os.environ.get("MESHRUN_OFFLINE", "").lower() not in ("", "0", "false", "no")
+
+
 def fetch(dataset: str, file: RemoteFile, mirrors: Sequence[str], cache: Path) -> Path:
     """The unpacked file in `cache`, checked, and downloaded first if it is not there."""
     target = cache / dataset / file.name.removesuffix(".gz")
@@ -62,7 +66,7 @@ def fetch(dataset: str, file: RemoteFile, mirrors: Sequence[str], cache: Path) -
         return target
 
     own = os.environ.get("MESHRUN_MIRROR", "").rstrip("/")
-    offline = os.environ.get("MESHRUN_OFFLINE", "").lower() not in ("", "0", "false", "no")
+    offline = is_offline()
     failures: list[MeshrunError] = []
     if own and _fetch_from_any([f"{own}/{dataset}/{file.name}"], file, target, failures):
         return target

@@ -2,7 +2,11 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,13 +15,15 @@ from numpy.typing import NDArray
 
 from meshrun.errors import InputError
 from meshrun.files import read_json
+from meshrun.progress import size
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+ORIGIN = "origin.json"
 
 
 class Split(NamedTuple):
-    images: NDArray[np.uint8]
+    images: NDArray[Any]  # uint8 pixels, or the features that a frozen model makes of them
     labels: NDArray[np.int32]
 
 
@@ -31,6 +37,15 @@ def checksums(path: Path) -> dict[str, str]:
     return {name: digest.hexdigest() for name, digest in digests.items()}
 
 
+def check_room(root: Path, images: int, shape: Sequence[int], copies: int) -> None:
+    needed, free = copies * images * math.prod(shape), shutil.disk_usage(root).free
+    if needed > free:
+        raise InputError(
+            f"it needs {size(needed)} with the caches' copies, and the disk has {size(free)} free. "
+            "Make room, or use fewer or smaller images."
+        )
+
+
 def seal(contents: dict[str, Any]) -> dict[str, Any]:
     """The manifest for `contents`. Its fingerprint covers them all, so an edit to it shows too."""
     sealed = {key: value for key, value in contents.items() if key not in ("recipe", "fingerprint")}
@@ -42,6 +57,7 @@ def seal(contents: dict[str, Any]) -> dict[str, Any]:
 class PreparedData:
     folder: Path
     manifest: dict[str, Any]
+    decoded: int = field(default=0, compare=False)  # photos that were decoded just now, to make it
 
     @classmethod
     def open(cls, folder: Path) -> "PreparedData":
@@ -62,12 +78,31 @@ class PreparedData:
     def fingerprint(self) -> str:
         return str(self.manifest["fingerprint"])
 
+    @cached_property
+    def origin(self) -> dict[str, Any]:
+        """Which files the examples came from, and what was odd. Built-in sources have none."""
+        return read_json(self.folder / ORIGIN, FORMAT) if (self.folder / ORIGIN).exists() else {}
+
+    @property
+    def dvc_listing(self) -> list[dict[str, str]]:
+        """The files, as DVC lists a folder."""
+        documents = [name for name in (MANIFEST, ORIGIN) if (self.folder / name).exists()]
+        files = self.manifest["files"] | {name: checksums(self.folder / name) for name in documents}
+        return [{"md5": files[name]["md5"], "relpath": name} for name in sorted(files)]
+
     @property
     def dvc_hash(self) -> str:
         """The hash that DVC gives this folder, as dvc.lock shows it."""
-        files = self.manifest["files"] | {MANIFEST: checksums(self.folder / MANIFEST)}
-        listing = [{"md5": files[name]["md5"], "relpath": name} for name in sorted(files)]
-        return hashlib.md5(json.dumps(listing).encode(), usedforsecurity=False).hexdigest() + ".dir"
+        listing = json.dumps(self.dvc_listing).encode()
+        return hashlib.md5(listing, usedforsecurity=False).hexdigest() + ".dir"
+
+    def class_counts(self) -> dict[str, dict[str, int]]:
+        """For each split, the examples of each class."""
+        counts = {
+            name: np.bincount(self.split(name).labels, minlength=len(self.classes)).tolist()
+            for name in self.manifest["splits"]
+        }
+        return {name: dict(zip(self.classes, each, strict=True)) for name, each in counts.items()}
 
     def split(self, name: str) -> Split:
         """Memory-mapped: only the rows that are used are read."""
@@ -86,8 +121,10 @@ class PreparedData:
                     raise InputError(f"{path} is truncated or altered: its checksum is wrong.")
 
     def to_json(self) -> dict[str, Any]:
-        shown = ("classes", "image_shape", "splits", "skipped", "fingerprint")
+        shown = ("classes", "image_shape", "splits", "fingerprint")
         return {key: self.manifest[key] for key in shown} | {
+            "skipped": self.origin.get("skipped", []),
+            "duplicates": self.origin.get("duplicates", []),
             "dvc_hash": self.dvc_hash,
             "path": str(self.folder),
         }

@@ -14,7 +14,7 @@ from typing import Any
 from meshrun.engines import ENGINES
 from meshrun.errors import InputError, MeshrunError, TransientError
 from meshrun.files import write_json
-from meshrun.launch.process import leashed, tail
+from meshrun.process import leashed, tail
 
 
 def run_worker(
@@ -25,15 +25,18 @@ def run_worker(
     accelerator: str,
     python: str = sys.executable,
     log: Path | None = None,
+    code: Path | None = None,
+    cwd: Path | None = None,
     watch: Callable[[int], None] = lambda process_id: None,
 ) -> Any:
     """Return the job's result, or raise its error.
 
     `watch` is called several times a second, with the id of the process that the worker is under.
+    `code` is the folder that a user's own model is imported from.
     """
     with tempfile.TemporaryDirectory(prefix="meshrun-") as scratch:
         request, reply = Path(scratch, "request.json"), Path(scratch, "reply.json")
-        write_json(request, {"job": job, "arguments": arguments})
+        write_json(request, {"job": job, "arguments": arguments, "code": code and str(code)})
         # -P keeps the workspace's files from shadowing the worker's imports.
         command = [python, "-P", "-m", "meshrun.training.worker", str(request), str(reply)]
         output = log or Path(scratch, "worker.log")
@@ -41,7 +44,7 @@ def run_worker(
         env = _environment(engine, accelerator) | {"KERAS_HOME": scratch}
         if python != sys.executable:
             env["PYTHONPATH"] = _lend_source(Path(scratch, "source"))
-        with leashed(command, output, env=env) as worker:
+        with leashed(command, output, env=env, cwd=cwd) as worker:
             while worker.poll() is None:
                 with suppress(subprocess.TimeoutExpired):
                     worker.wait(0.2)

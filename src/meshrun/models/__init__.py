@@ -5,15 +5,17 @@ channels-last pixels, 0 to 255, to logits. A new model is a builder and a line h
 """
 
 import inspect
+import json
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, get_args, get_origin
 
 from meshrun.errors import InputError, unknown
-from meshrun.models import resnet, small_cnns
+from meshrun.models import code, resnet, small_cnns
 
 MODELS: dict[str, Callable[..., Any]] = {
     "compact_cnn": small_cnns.compact_cnn,
     "pooled_cnn": small_cnns.pooled_cnn,
+    "resnet18": resnet.resnet18,
     "resnet50": resnet.resnet50,
     "sharded_cnn": small_cnns.sharded_cnn,
 }
@@ -21,8 +23,17 @@ MODELS: dict[str, Callable[..., Any]] = {
 
 def with_defaults(model: Mapping[str, Any]) -> dict[str, Any]:
     """Check an experiment's `model` against its builder, and add the arguments it leaves out."""
+    if code.is_own(model["name"]):  # only a worker may import it, and so see its arguments
+        try:
+            return dict(json.loads(json.dumps(model, allow_nan=False)))
+        except (TypeError, ValueError):
+            raise InputError(
+                f"model: arguments are finite numbers, text, lists or maps; got {model}."
+            ) from None
     if model["name"] not in MODELS:
-        raise InputError(f"model.name: {unknown('model', model['name'], MODELS)}")
+        raise InputError(
+            f"model.name: {unknown('model', model['name'], MODELS)} Your own is module:function."
+        )
     arguments = dict(list(inspect.signature(MODELS[model["name"]]).parameters.items())[2:])
     for key, value in model.items():
         if key == "name":
@@ -30,11 +41,18 @@ def with_defaults(model: Mapping[str, Any]) -> dict[str, Any]:
         if key not in arguments:
             raise InputError(f"model.{key}: {unknown('key', key, ['name', *arguments])}")
         _check(f"model.{key}", value, arguments[key].annotation)
+    if model.get("freeze") and not model.get("weights"):
+        raise InputError("model.freeze: it would keep random weights. Add `weights: imagenet`.")
     return {key: argument.default for key, argument in arguments.items()} | dict(model)
 
 
 def _check(key: str, value: Any, annotation: Any) -> None:
-    """An argument is a `Literal`, or `Annotated` with its type, lowest value and highest."""
+    """A number is `Annotated` with its type, its lowest value and its highest."""
+    if annotation in (bool, str | None):
+        if not isinstance(value, annotation) or value == "":
+            noun = "true or false" if annotation is bool else "text, or null"
+            raise InputError(f"{key}: should be {noun}; got {value!r}.")
+        return
     if get_origin(annotation) is Literal:
         if value not in get_args(annotation):
             raise InputError(f"{key}: {unknown('value', value, get_args(annotation))}")

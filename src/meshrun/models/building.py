@@ -1,8 +1,8 @@
 """Build a model from its shapes alone, and save a trained one."""
 
 import math
-import re
-from collections.abc import Iterator, Mapping, Sequence
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from meshrun.errors import InputError
 from meshrun.files import atomic
-from meshrun.models import MODELS
+from meshrun.models import MODELS, code, contract, own
+from meshrun.models.derived import DerivedModel
 
 
 @contextmanager
@@ -34,20 +35,36 @@ def build(model: Mapping[str, Any], image_shape: Sequence[int], num_classes: int
     name = arguments.pop("name")
     # Automatic layer names count up within a process, and paths must not depend on its past.
     keras.utils.clear_session(free_memory=False)
+    if code.is_own(name):
+        return _build_own(own.builder(name, arguments), arguments, image_shape, num_classes)
     try:
         with unallocated():
             return MODELS[name](tuple(image_shape), num_classes, **arguments)
     except ValueError as error:
-        reason = " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).split())
         raise InputError(
             f"model: {name} cannot be built for images of shape {tuple(image_shape)} with "
-            f"the arguments {arguments}: {reason}"
+            f"the arguments {arguments}: {own.plain(error)}"
         ) from None
+
+
+def _build_own(
+    builder: Callable[..., Any], arguments: Mapping[str, Any], shape: Sequence[int], classes: int
+) -> keras.Model:
+    with unallocated() as scope:
+        model = contract.as_graph(builder(tuple(shape), classes, **arguments), shape)
+    for variable in model.weights:
+        # Weights that the builder loaded or set have only been noted in the scope.
+        if (given := scope.get_current_value(variable)) is not None:
+            variable._initializer = keras.initializers.Constant(keras.ops.convert_to_numpy(given))
+    return model
 
 
 def describe(model: Mapping[str, Any], image_shape: Sequence[int], classes: int) -> dict[str, Any]:
     """What planning needs to know of a model."""
     built = build(model, image_shape, classes)
+    if code.is_own(model["name"]):
+        with unallocated():
+            contract.check(built, image_shape, classes)
     variables = [
         {
             "path": variable.path,
@@ -66,6 +83,7 @@ def describe(model: Mapping[str, Any], image_shape: Sequence[int], classes: int)
         for output in node.output_tensors
     ]
     values = sum(math.prod(n or 1 for n in output.shape[1:]) for output in kept)
+    DerivedModel(built)  # it refuses what it cannot make the same on every engine
     return {"variables": variables, "activation_bytes": 4 * values}
 
 
@@ -74,8 +92,14 @@ def load(path: Path) -> tuple[keras.Model, dict[str, NDArray[Any]]]:
 
     A plain load would first spend seconds compiling random values that it then overwrites.
     """
-    with unallocated() as scope:
-        model = keras.saving.load_model(path)
+    failed_imports = own.import_all()
+    try:
+        with unallocated() as scope:
+            model = keras.saving.load_model(path, own.custom_objects(), compile=False)
+    except (OSError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        if failed_imports:
+            raise failed_imports[0] from None
+        raise InputError(f"cannot load {path}: {own.plain(error):.400}") from None
     values = {variable.path: scope.get_current_value(variable) for variable in model.weights}
     return model, {name: keras.ops.convert_to_numpy(value) for name, value in values.items()}
 

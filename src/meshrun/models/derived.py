@@ -6,7 +6,7 @@ models too, and the variables keep their paths.
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from keras import layers, ops
 
 from meshrun import randomness
 from meshrun.errors import InputError
+from meshrun.models.augmentation import augment
 from meshrun.models.dropout import dropout
 from meshrun.models.moments import global_moments
 
@@ -32,7 +33,7 @@ _DROPOUTS = (
 class _Call(threading.local):
     """TensorFlow traces each replica in a thread, and they take turns within one call."""
 
-    keys: Tensor
+    keys: Tensor = None  # outside training
     uses: Counter[str]
     outputs: list[tuple[str, Tensor]] | None = None
 
@@ -46,8 +47,9 @@ class DerivedModel:
         rewrites: Rewrites | None = None,
         mean_over_replicas: Callable[[Tensor], Tensor] | None = None,
         fused: Callable[[Callable[..., Tensor]], Callable[..., Tensor]] = lambda function: function,
+        augmentation: Mapping[str, Any] | None = None,
     ) -> None:
-        self._model, self._fused = model, fused
+        self._model, self._fused, self._augmentation = model, fused, augmentation
         self.trainable: list[keras.Variable] = model.trainable_weights
         self.non_trainable: list[keras.Variable] = model.non_trainable_weights
         self._call = _Call()
@@ -55,10 +57,13 @@ class DerivedModel:
             methods: dict[str, Callable[..., Tensor]] = {}
             if type(layer) in _DROPOUTS:
                 methods = {"call": partial(self._dropout, layer)}
+            elif type(layer) is layers.RandomFlip:
+                methods = {"call": partial(self._flip, layer)}
             elif layer._seed_generators:
                 raise InputError(
                     f"model: the random layer {layer.name} ({type(layer).__name__}) would draw "
-                    "other numbers on other devices. Remove it, or use Dropout."
+                    "other numbers on other devices. Remove it. Dropout and RandomFlip work, and "
+                    "the key `augment` has crops."
                 )
             elif rewrites:
                 methods = rewrites(layer)
@@ -79,8 +84,12 @@ class DerivedModel:
     ) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The logits, the model's own penalties, and its new non-trainable weights."""
         self._call.keys, self._call.uses = keys, Counter()
+        images = ops.cast(images, "float32")
+        if self._augmentation:
+            change = partial(augment, salt=randomness.key("augment"), **self._augmentation)
+            images = self._fused(change)(images, keys)
         with self._scope(trainable, non_trainable) as scope:
-            logits = self._model(ops.cast(images, "float32"), training=True)
+            logits = self._model(images, training=True)
             # Not `model.losses`, whose list one replica clears while another still needs it.
             penalty = sum([*scope.losses, *self._model._get_regularization_losses()])
         self._call.keys = None
@@ -121,7 +130,7 @@ class DerivedModel:
         return output
 
     def _dropout(self, layer: layers.Dropout, inputs: Tensor, training: bool = False) -> Tensor:
-        if not training or layer.rate == 0:
+        if not training or layer.rate == 0 or self._call.keys is None:
             return inputs
         if type(layer) is layers.Dropout:
             wanted = layer.noise_shape or [None] * len(inputs.shape)
@@ -133,7 +142,16 @@ class DerivedModel:
                 "a dimension, so that each example has its own mask."
             )
         mask_shape = [n or full for n, full in zip(wanted[1:], inputs.shape[1:], strict=True)]
-        self._call.uses[layer.path] += 1  # a layer that is used twice gets two masks
-        salt = randomness.key(layer.path, self._call.uses[layer.path])
-        drop = partial(dropout, rate=layer.rate, mask_shape=mask_shape, salt=salt)
+        drop = partial(dropout, rate=layer.rate, mask_shape=mask_shape, salt=self._salt(layer))
         return self._fused(drop)(inputs, self._call.keys)
+
+    def _flip(self, layer: layers.RandomFlip, data: Tensor, training: bool = False) -> Tensor:
+        if not training or self._call.keys is None:
+            return data
+        flip = layer.mode.replace("horizontal_and_vertical", "both")
+        change = partial(augment, salt=self._salt(layer), flip=flip)
+        return self._fused(change)(data, self._call.keys)
+
+    def _salt(self, layer: keras.Layer) -> int:
+        self._call.uses[layer.path] += 1  # a layer that is used twice draws twice
+        return randomness.key(layer.path, self._call.uses[layer.path])

@@ -1,30 +1,13 @@
 """Dropout whose mask is a function of the example's key, wherever the example is placed."""
 
 import math
-from typing import Any
 
-import numpy as np
 from keras import ops
 
-Tensor = Any
-_BITS = 24  # the resolution of the rate
-
-
-def _int32(value: int) -> int:
-    return int(np.uint32(value & 0xFFFFFFFF).view(np.int32))
-
-
-def _scramble(x: Tensor) -> Tensor:
-    """MurmurHash3's finaliser, in int32: the one integer type that wraps alike on every engine."""
-    for shift, factor in [(16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)]:
-        # The mask turns a shift that copies the sign into one that does not.
-        x = (x ^ (ops.right_shift(x, shift) & ((1 << (32 - shift)) - 1))) * _int32(factor)
-    return x
+from meshrun.models.noise import BITS, Tensor, draws
 
 
 def dropout(x: Tensor, keys: Tensor, rate: float, mask_shape: list[int], salt: int) -> Tensor:
     """`keys` has one int32 an example, `salt` tells calls apart, `mask_shape` is one example's."""
-    positions = ops.arange(math.prod(mask_shape), dtype="int32") * _int32(0x9E3779B9)
-    bits = _scramble(_scramble(keys ^ _int32(salt))[:, None] + positions[None, :])
-    keep = (bits & ((1 << _BITS) - 1)) >= round(rate * (1 << _BITS))
+    keep = draws(keys, math.prod(mask_shape), salt) >= round(rate * (1 << BITS))
     return ops.where(ops.reshape(keep, [-1, *mask_shape]), x / (1 - rate), ops.zeros_like(x))

@@ -46,9 +46,15 @@ def _transform(uniform: NDArray[np.float64], initializer: Any, path: str) -> Any
         return initializer.mean + ndtri(uniform) * initializer.stddev
     if isinstance(initializer, initializers.TruncatedNormal):
         return initializer.mean + _truncated_normal(uniform) * initializer.stddev
+    if isinstance(initializer, initializers.Orthogonal):
+        normal = ndtri(uniform).reshape(-1, uniform.shape[-1])
+        wide = len(normal) < normal.shape[1]
+        q, r = np.linalg.qr(normal.T if wide else normal)
+        q *= np.sign(np.diag(r))
+        return initializer.gain * (q.T if wide else q).reshape(uniform.shape)
     raise InputError(
         f"model: the initializer of {path}, {type(initializer).__name__}, cannot be made the "
-        "same on every engine. Use a constant, uniform, normal, Glorot, He or LeCun one."
+        "same on every engine. Use a constant, uniform, normal, orthogonal, Glorot or He one."
     )
 
 

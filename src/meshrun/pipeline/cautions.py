@@ -29,10 +29,18 @@ def idle(job: Job, hardware: Hardware, plan: Plan) -> list[str]:
     return found
 
 
+def uncached(job: Job) -> list[str]:
+    caution = (
+        "With augment, the frozen layers see new images at every step, so their features cannot "
+        "be cached. Each epoch takes as long as computing them all."
+    )
+    return [caution] * bool(job.config.model.get("freeze") and job.config.augment)
+
+
 def memory(job: Job, hardware: Hardware, plan: Plan, given: int | None = None) -> list[str]:
     """Against `given` bytes a device, or else those of this machine's devices."""
     gradients = sum(math.prod(v.shard_shape) * v.itemsize for v in plan.variables if v.trainable)
-    example = shapes(job).activation_bytes + math.prod(job.dataset.source.outline().image_shape)
+    example = shapes(job).activation_bytes + math.prod(job.profile.image_shape)
     batch = example * plan.batch_size // plan.ways(plan.batch_axes)
     needed = plan.bytes_per_device + gradients + batch
 

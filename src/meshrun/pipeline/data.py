@@ -14,25 +14,40 @@ from filelock import FileLock
 
 from meshrun.config.workspace import Workspace
 from meshrun.data.preparation import write_prepared
-from meshrun.data.prepared import MANIFEST, PreparedData
+from meshrun.data.prepared import MANIFEST, ORIGIN, PreparedData
+from meshrun.data.sources.source import Profile
+from meshrun.data.sources.stored import Stored
+from meshrun.data.storage.file import GoneError
 from meshrun.errors import InputError
 from meshrun.files import atomic, link_or_copy, remove
-from meshrun.pipeline import dvc
-from meshrun.pipeline.job import Dataset
+from meshrun.pipeline import dvc, watching
+from meshrun.pipeline.job import Dataset, Job
 from meshrun.progress import log
 
 
 def download(dataset: Dataset) -> None:
     """Fetch the source's files, unless they or data prepared from them are here."""
-    if _prepared_copy(dataset) is None:
-        dataset.source.download(dataset.workspace.state("downloads"))
+    if _copies(dataset):
+        return
+    with dataset.blame():
+        if isinstance(dataset.source, Stored):
+            dvc.fetch(dataset.workspace, dataset.source.hash, _unlisted_folder(dataset))
+        dataset.source.download(dataset.workspace)
 
 
 def prepare(dataset: Dataset, *, force: bool = False) -> PreparedData:
     """The prepared data, checked against its checksums and recorded in DVC."""
     new = not _folders(dataset)[0].exists()
+    if isinstance(dataset.source, Stored):
+        for copy in _copies(dataset) if force else []:
+            remove(copy.folder)
+        download(dataset)
+        force = False
     data = prepare_untracked(dataset, force=force)
-    stage = f"prepare@{dataset.stages[0]}" if dataset.stages else None
+    stage = None
+    if dataset.stages:
+        stage = f"prepare@{dataset.stages[0]}"
+        watching.note_data(dataset.workspace, dataset.stages[0], _signature_of(data, dataset))
     dvc.record(dataset.workspace, data, stage, new=new)
     return data
 
@@ -44,25 +59,51 @@ def prepare_untracked(dataset: Dataset, *, force: bool = False) -> PreparedData:
         for leftover in folder.parent.glob(".draft-*"):  # of a process that was killed
             remove(leftover)
         if force:
-            fresh = _write(dataset, folder)
+            fresh = _write(dataset, folder, fresh=True)
             for other in filter(Path.exists, others):
                 _clone(fresh, other)
             return fresh
-        try:
-            # DVC leaves an empty folder, or none, where it has removed an output.
-            data = PreparedData.open(folder) if any(folder.glob("*")) else None
-            if data is None or not _is_current(data, dataset):
-                data = _prepared_copy(dataset)
-            if data is not None:
+        with _or_prepare_again(dataset):
+            if any(folder.glob("*")):  # DVC leaves it empty, or absent, when it removes an output
+                PreparedData.open(folder)
+        copies = _copies(dataset)
+        wanted = signature(dataset) if copies else None
+        with _or_prepare_again(dataset):
+            data = next((copy for copy in copies if _signature_of(copy, dataset) == wanted), None)
+            if data:
                 data.verify()
-        except InputError as error:
-            raise InputError(
-                f"{error} Prepare it again with `meshrun prepare {dataset.name} --force`."
-            ) from None
         if data is None:
             return _write(dataset, folder)
-        log.info("Data: %s is already prepared: %s", dataset.name, data)
+        _tell(f"{dataset.name} is already prepared", data)
         return data if data.folder == folder else _clone(data, folder)
+
+
+def signature(dataset: Dataset) -> str | None:
+    """Of the source's files; or, as in a clone that lacks them, of data prepared from them."""
+    with dataset.blame():
+        try:
+            return dataset.source.signature(dataset.workspace)
+        except GoneError as error:
+            if not (copies := _copies(dataset)):
+                raise
+            log.warning(
+                "%s Using what was prepared from it before, in %s.", error, copies[0].folder
+            )
+            return _signature_of(copies[0], dataset)
+
+
+def with_profile(job: Job, *, exact: bool) -> Job:
+    """`job`, knowing its data. Only preparing tells exactly; else a quick look must do."""
+    dataset = job.dataset
+    if dataset.profile:
+        return job
+    if exact:
+        return job.knowing(Profile.of(prepare(dataset)))
+    copies = _copies(dataset)
+    if copies and _signature_of(copies[0], dataset) == signature(dataset):
+        return job.knowing(Profile.of(copies[0]))
+    with dataset.blame():
+        return job.knowing(dataset.source.profile(dataset.workspace))
 
 
 @contextmanager
@@ -81,29 +122,57 @@ def _lock(workspace: Workspace) -> FileLock:
 
 
 def _folders(dataset: Dataset) -> list[Path]:
-    data = dataset.workspace.root / "data"
-    staged = [data / "experiments" / experiment for experiment in dataset.stages]
-    return staged or [data / "datasets" / dataset.name]
+    staged = [dataset.workspace.root / "data" / "experiments" / name for name in dataset.stages]
+    return staged or [_unlisted_folder(dataset)]
 
 
-def _is_current(data: PreparedData, dataset: Dataset) -> bool:
-    return bool(data.manifest.get("recipe") == dataset.source.model_dump())
+def _unlisted_folder(dataset: Dataset) -> Path:
+    return dataset.workspace.root / "data" / "datasets" / dataset.name
 
 
-def _prepared_copy(dataset: Dataset) -> PreparedData | None:
-    """Prepared data with this data set's recipe, under any name."""
-    workspace, pattern = dataset.workspace, f"data/*/[!.]*/{MANIFEST}"
+def _signature_of(data: PreparedData, dataset: Dataset) -> str | None:
+    return data.origin.get("signature") if dataset.source.may_change else None
+
+
+def _copies(dataset: Dataset) -> list[PreparedData]:
+    """Prepared data with this data set's recipe, under any name; its own first."""
+    workspace, pattern, found = dataset.workspace, f"data/*/[!.]*/{MANIFEST}", []
     for manifest in sorted({*workspace.root.glob(pattern), *workspace.home.glob(pattern)}):
         with suppress(InputError):  # a damaged one is reported when it is itself asked for
-            if _is_current(data := PreparedData.open(manifest.parent), dataset):
-                return data
-    return None
+            if dataset.source.has_made(data := PreparedData.open(manifest.parent)):
+                found.append(data)
+    return sorted(found, key=lambda data: data.folder != _folders(dataset)[0])
 
 
-def _write(dataset: Dataset, folder: Path) -> PreparedData:
-    data = write_prepared(dataset.source, dataset.workspace.state("downloads"), folder)
-    log.info("Data: prepared %s: %s", dataset.name, data)
+@contextmanager
+def _or_prepare_again(dataset: Dataset) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(
+            f"{error} Prepare it again with `meshrun prepare {dataset.name} --force`."
+        ) from None
+
+
+def _write(dataset: Dataset, folder: Path, *, fresh: bool = False) -> PreparedData:
+    with dataset.blame():
+        data = write_prepared(dataset.source, dataset.workspace, folder, fresh=fresh)
+    _tell(f"prepared {dataset.name}", data)
     return data
+
+
+def report_skipped(skipped: list[dict[str, str]], full_list: str) -> None:
+    if skipped:
+        listing = "".join("\n  {path}: {reason}".format_map(each) for each in skipped[:5])
+        more = f"\n  and more, which {full_list} lists" * (len(skipped) > 5)
+        log.warning("%d skipped:%s%s", len(skipped), listing, more)
+
+
+def _tell(what: str, data: PreparedData) -> None:
+    log.info("Data: %s: %s", what, data)
+    report_skipped(data.origin.get("skipped", []), str(data.folder / ORIGIN))
+    for warning in data.origin.get("warnings", []):
+        log.warning("%s", warning)
 
 
 def _clone(data: PreparedData, folder: Path) -> PreparedData:

@@ -1,4 +1,4 @@
-"""Record prepared data in DVC, as `dvc repro` or `dvc add` would have."""
+"""Record prepared data in DVC, as `dvc repro` or `dvc add` would have, and get it back."""
 
 import subprocess
 import sys
@@ -13,6 +13,7 @@ from meshrun.config import yaml_text
 from meshrun.config.workspace import Workspace
 from meshrun.data.prepared import PreparedData
 from meshrun.errors import InputError, TransientError
+from meshrun.files import remove
 from meshrun.progress import log
 
 _QUEUE_SECONDS = 600
@@ -40,9 +41,7 @@ def record(workspace: Workspace, data: PreparedData, stage: str | None, *, new: 
     hash is not recorded. So a run on prepared data never collides with a `dvc repro`.
     """
     root = workspace.root
-    if not (root / ".dvc").is_dir() or not any(
-        (p / ".git").exists() for p in (root, *root.parents)
-    ):
+    if not _is_set_up(root):
         log.warning("DVC does not keep this data: run `git init` and `dvc init` in %s.", root)
         return
     pointer = data.folder.with_name(f"{data.folder.name}.dvc")
@@ -62,6 +61,39 @@ def record(workspace: Workspace, data: PreparedData, stage: str | None, *, new: 
                     log.info("Waiting for another DVC command to finish with the data.")
                 waiting = True
                 time.sleep(1)
+
+
+def fetch(workspace: Workspace, digest: str, folder: Path) -> None:
+    """Make `folder` from DVC's hash of it: out of the cache here, or else the default remote."""
+    root, pointer = workspace.root, folder.with_name(f"{folder.name}.dvc")
+    if not _is_set_up(root):
+        raise InputError(f"{root} is no DVC repository. Work in a clone of the run's workspace.")
+    if folder.exists():
+        raise InputError(f"{folder} holds other data. Remove it, or use another name.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(workspace.state("dvc.lock")):
+        before = pointer.read_bytes() if pointer.exists() else None
+        pointer.write_text(f"outs:\n- md5: {digest}\n  hash: md5\n  path: '{folder.name}'\n")
+        try:
+            try:
+                call(root, "checkout", str(pointer.relative_to(root)))
+            except InputError:
+                remove(folder)
+                call(root, "pull", str(pointer.relative_to(root)))
+        except BaseException as error:
+            remove(folder)
+            pointer.write_bytes(before) if before else pointer.unlink()
+            if not isinstance(error, InputError):
+                raise
+            raise InputError(
+                f"neither DVC's cache nor its remote gave {digest}. If it was never pushed, run "
+                f"`meshrun restore` and then `dvc push` in the workspace that trained on it."
+                f"\n{error}"
+            ) from None
+
+
+def _is_set_up(root: Path) -> bool:
+    return (root / ".dvc").is_dir() and any((p / ".git").exists() for p in (root, *root.parents))
 
 
 def _recorded(root: Path, stage: str | None, pointer: Path) -> list[str]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from meshrun.config.experiment import Experiment
@@ -12,9 +12,12 @@ from meshrun.config.params import Params, blame
 from meshrun.config.section import choose
 from meshrun.config.workspace import PARAMS, Workspace
 from meshrun.data.sources import SOURCES, Source
+from meshrun.data.sources.built_in import BuiltIn
+from meshrun.data.sources.source import Profile
 from meshrun.engines import ENGINES
 from meshrun.errors import InputError, unknown
 from meshrun.models import with_defaults
+from meshrun.models.code import Code, code_of
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,10 @@ class Dataset:
     name: str
     source: Source
     stages: list[str]  # the experiments whose stages in dvc.yaml prepare it
+    profile: Profile | None = None  # of a user's own data, known only once that has been read
+
+    def blame(self) -> AbstractContextManager[None]:
+        return blame(f"data set {self.name}")
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,21 @@ class Job:
 
     def varied(self, overrides: Mapping[str, Any]) -> "Job":
         """This job with more overrides, which apply after its own."""
-        return _job(self.workspace, self.params, self.name, (*self.layers, dict(overrides)))
+        job = _job(self.workspace, self.params, self.name, (*self.layers, dict(overrides)))
+        return replace(job, dataset=self.dataset) if job.dataset.name == self.dataset.name else job
+
+    def knowing(self, profile: Profile) -> "Job":
+        return replace(self, dataset=replace(self.dataset, profile=profile))
+
+    @property
+    def profile(self) -> Profile:
+        assert self.dataset.profile, "`with_profile` comes first"
+        return self.dataset.profile
+
+    def code(self) -> Code:
+        """The files of the user's own model, as they are now."""
+        with self.blame():
+            return code_of(self.config.model["name"], self.workspace.root)
 
     @property
     def workspace(self) -> Workspace:
@@ -85,6 +106,7 @@ def _job(
                 if engine not in ENGINES:
                     raise InputError(f"python: {unknown('engine', engine, ENGINES)}")
             config = config.model_copy(update={"model": with_defaults(config.model)})
+            code_of(config.model["name"], workspace.root)
     return Job(name, config, changes, dataset, params, layers)
 
 
@@ -96,4 +118,5 @@ def _dataset(workspace: Workspace, params: Params, name: str, asked_by: str) -> 
     if name not in params.datasets:
         raise InputError(asked_by + unknown("data set", name, params.datasets))
     source = choose(SOURCES, params.datasets[name], f"datasets.{name}", tag="source", noun="source")
-    return Dataset(workspace, name, source, params.built_from(name))
+    profile = source.profile(workspace) if isinstance(source, BuiltIn) else None
+    return Dataset(workspace, name, source, params.built_from(name), profile)

@@ -36,7 +36,7 @@ def forced(job: Job, hardware: Hardware) -> dict[str, Any]:
     """What every cell has, whatever the experiment says. Adam would magnify rounding."""
     batch_size = pinned_down(job, hardware)["batch_size"]
     steps = min(STEPS, (job.overrides.get("stop_at_step") and job.config.stop_at_step) or STEPS)
-    an_epoch = job.dataset.source.split_sizes()["train"] * job.config.repeat // batch_size
+    an_epoch = (job.profile.examples or 0) * job.config.repeat // batch_size
     return {
         "optimizer": {"name": "sgd", "learning_rate": 0.01, "momentum": 0.9},
         "schedule": {"name": "constant"},
@@ -44,6 +44,8 @@ def forced(job: Job, hardware: Hardware) -> dict[str, Any]:
         "batch_size": batch_size,
         "epochs": math.ceil(steps / max(1, an_epoch)),
         "stop_at_step": steps,
+        "early_stopping": None,
+        "keep": "last",
     }
 
 

@@ -22,6 +22,17 @@ class Narrator:
         if event["event"] == "compiled":
             self._last_step, self._devices = event["last_step"], event["device_names"]
             log.info("Compiled in %.1f s.", event["compile_seconds"])
+        elif event["event"] == "extracting":
+            detail = "{done:,} of {total:,} new images".format_map(event)
+            progress.report("features", event["done"], event["total"], detail)
+        elif event["event"] == "extracted":
+            text = "Features: {features_computed:,} computed, {features_cached:,} from the cache."
+            log.info(text.format_map(event))
+        elif event["event"] == "trained":
+            if event["steps"] < self._last_step:
+                log.info("Stopped early, after epoch %d.", event["epochs"])
+            if event["kept_epoch"] < event["epochs"]:
+                log.info("Kept epoch %d, the best on validation.", event["kept_epoch"])
         elif "throughput" in event and self._by_device:
             for device in self._devices:
                 log.info(

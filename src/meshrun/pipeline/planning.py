@@ -1,4 +1,4 @@
-"""Resolve an experiment's plan. It needs no data and allocates nothing."""
+"""Resolve an experiment's plan. It allocates nothing."""
 
 from contextlib import suppress
 
@@ -7,6 +7,7 @@ from meshrun.errors import InputError
 from meshrun.hardware.machine import Hardware
 from meshrun.launch.environment import Environment
 from meshrun.pipeline import cautions
+from meshrun.pipeline.data import with_profile
 from meshrun.pipeline.detection import with_engine_in
 from meshrun.pipeline.job import Job
 from meshrun.pipeline.shapes import shapes
@@ -18,12 +19,12 @@ _MOST_EXAMPLES_AN_EPOCH = 100_000_000  # their order is held in memory
 
 
 def plan(job: Job, hardware: Hardware) -> Plan:
-    """The plan that trains here."""
+    """The plan that trains here. A user's own data is prepared first, if it has not been."""
+    job = with_profile(job, exact=True)
     resolved = checked_plan(job, hardware)
     hardware = as_the_workers_see(job, hardware)
-    for caution in cautions.idle(job, hardware, resolved) + cautions.memory(
-        job, hardware, resolved
-    ):
+    found = cautions.idle(job, hardware, resolved) + cautions.uncached(job)
+    for caution in found + cautions.memory(job, hardware, resolved):
         log.warning("%s", caution)
     return resolved
 
@@ -38,6 +39,7 @@ def preview(job: Job, hardware: Hardware, memory: int | None = None) -> tuple[Pl
 
     `memory` is the bytes of each of those devices.
     """
+    job = with_profile(job, exact=False)
     resolved = _resolve(job, asked_layouts(job, hardware))
     try:
         fitting_layouts(job, hardware)
@@ -101,7 +103,9 @@ def _check(job: Job, layout: Layout) -> None:
             f"sharding: {config.engine} cannot shard weights; {' and '.join(able)} can. "
             f"Set engine={able[0]}, or keep the weights whole with 'sharding=[]'."
         )
-    examples = job.dataset.source.split_sizes()["train"] * config.repeat
+    if not job.dataset.profile or job.profile.examples is None:
+        return
+    examples = job.profile.examples * config.repeat
     if layout.batch_size > examples:
         key = "batch_size_per_device" if config.batch_size_per_device else "batch_size"
         raise InputError(

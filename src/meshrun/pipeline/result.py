@@ -10,6 +10,7 @@ _FIGURES = {
     "compiled": ["devices", "processes", "compile_seconds"],
     "trained": [
         "steps",
+        "kept_epoch",
         "validation_accuracy",
         "images_per_second",
         "train_seconds",
@@ -17,7 +18,7 @@ _FIGURES = {
         "peak_device_memory_bytes",
     ],
     "measured": ["peak_memory_bytes"],
-    "evaluated": ["test_accuracy"],
+    "evaluated": ["test_accuracy", "test_macro_f1"],
     "probed": [],
 }
 

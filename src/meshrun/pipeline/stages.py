@@ -8,9 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from meshrun.data.prepared import PreparedData
+from meshrun.data.sources.source import Profile
 from meshrun.files import atomic, write_json
-from meshrun.pipeline.data import prepare_untracked
+from meshrun.models import code
+from meshrun.pipeline import watching
+from meshrun.pipeline.data import prepare_untracked, signature
 from meshrun.pipeline.job import Job
+from meshrun.pipeline.pretrained import weights_digest
 from meshrun.pipeline.run import reopen_run, start_run
 from meshrun.pipeline.whole import plan_here
 from meshrun.training.run_folder import RunFolder
@@ -18,11 +22,19 @@ from meshrun.training.run_folder import RunFolder
 _METRICS = (
     "validation_accuracy",
     "test_accuracy",
+    "test_macro_f1",
     "images_per_second",
     "compile_seconds",
     "train_seconds",
 )
 _MOST_POINTS = 2000  # on a curve; DVC puts every point into its page
+
+
+def watch(job: Job) -> None:
+    workspace = job.workspace
+    _watch_own_files(job)
+    watching.note_data(workspace, job.name, signature(replace(job.dataset, stages=[job.name])))
+    watching.note_model(workspace, job.name, code.digests(job.code()), weights_digest(job))
 
 
 def prepare(job: Job) -> PreparedData:
@@ -33,8 +45,10 @@ def train(job: Job) -> None:
     """DVC deletes a stage's outputs before it reruns it, so it gets a copy of the run folder."""
     name = os.environ.get("DVC_EXP_NAME")
     tags = {"dvc_experiment": name} if name else {}
+    job = job.knowing(Profile.of(data := prepare(job)))
+    _watch_own_files(job)
     hardware, plan = plan_here(job)
-    with start_run(job, prepare(job), hardware, plan, tags=tags) as run:
+    with start_run(job, data, hardware, plan, tags=tags) as run:
         run.train()
     _copy(run.folder, _outputs(job) / "run")
 
@@ -58,6 +72,12 @@ def evaluate(job: Job) -> None:
         pairs = zip(file["label"], file["predicted"], strict=True)
         rows = [{"actual": classes[actual], "predicted": classes[guess]} for actual, guess in pairs]
     write_json(outputs / "confusion.json", rows)
+
+
+def _watch_own_files(job: Job) -> None:
+    own_weights = job.config.model.get("weights") not in (None, "imagenet")
+    if job.code() or own_weights or job.dataset.source.may_change:
+        watching.keep_watching(job.workspace)
 
 
 def _outputs(job: Job) -> Path:

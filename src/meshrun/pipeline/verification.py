@@ -10,7 +10,7 @@ from meshrun.data.prepared import PreparedData
 from meshrun.errors import MeshrunError
 from meshrun.pipeline import agreement, matrix
 from meshrun.pipeline.agreement import Judgement, Trace
-from meshrun.pipeline.data import prepare
+from meshrun.pipeline.data import prepare, with_profile
 from meshrun.pipeline.detection import detect_hardware
 from meshrun.pipeline.family import Family
 from meshrun.pipeline.job import load
@@ -58,6 +58,7 @@ def verify(
     """Returns what `meshrun verify --json` prints. An empty choice means the whole matrix."""
     matrix.check_choice(engines, devices, plans)
     job, hardware = load(experiment, overrides, workspace), detect_hardware()
+    job = with_profile(job, exact=True)
     forced = matrix.forced(job, hardware)
     cells = matrix.cells(job.varied(forced), hardware, engines, devices, plans)
     log.info(

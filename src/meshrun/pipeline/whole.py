@@ -5,12 +5,13 @@ from typing import Any
 
 from meshrun.config.overrides import Overrides
 from meshrun.config.workspace import Workspace
+from meshrun.data.sources.source import Profile
 from meshrun.hardware.machine import Hardware
 from meshrun.pipeline.data import prepare
 from meshrun.pipeline.detection import detect_hardware
 from meshrun.pipeline.job import Job, load
 from meshrun.pipeline.lifecycle import check_free
-from meshrun.pipeline.planning import plan
+from meshrun.pipeline.planning import fitting_layouts, plan
 from meshrun.pipeline.run import start_run
 from meshrun.progress import log
 from meshrun.sharding.plan import Plan
@@ -28,9 +29,13 @@ def train(
     folder = Path(out) if out else None
     if folder:
         check_free(folder)
-    # The plan comes first: a mistake in it should not wait for a download.
+    # The plan comes first where it can: a mistake in it should not wait for a download.
+    data = None
+    if not job.dataset.profile:
+        fitting_layouts(job, detect_hardware())
+        job = job.knowing(Profile.of(data := prepare(job.dataset)))
     hardware, resolved = plan_here(job)
-    with start_run(job, prepare(job.dataset), hardware, resolved, out=folder) as run:
+    with start_run(job, data or prepare(job.dataset), hardware, resolved, out=folder) as run:
         run.train()
         run.evaluate()
     return run.result

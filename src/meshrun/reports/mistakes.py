@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from meshrun.data.prepared import PreparedData
 from meshrun.files import write_json
-from meshrun.reports.canvas import canvas
+from meshrun.reports.canvas import canvas, drawable
 from meshrun.training.run_folder import FORMAT, RunFolder
 
 REPORTS = ("confusion_matrix.json", "confusion_matrix.png", "mistakes.json", "mistakes.png")
@@ -37,9 +37,11 @@ def report_mistakes(folder: RunFolder, data: PreparedData) -> None:
 
     wrong = np.flatnonzero(label != predicted)
     worst = wrong[np.argsort(-confidence[wrong], kind="stable")][:_MOST_MISTAKES]
+    paths = data.origin.get("paths", {}).get("test")
     mistakes = [
         {
             "index": int(index),
+            "path": paths[index] if paths else None,
             "actual": classes[label[index]],
             "predicted": classes[predicted[index]],
             "confidence": float(confidence[index]),
@@ -47,9 +49,12 @@ def report_mistakes(folder: RunFolder, data: PreparedData) -> None:
         for index in worst
     ]
     write_json(folder.path / "mistakes.json", {"version": FORMAT, "mistakes": mistakes})
+
+    def name(index: int) -> str:
+        return drawable(classes[index], index, 13)
+
     captions = [
-        "said {predicted:.16} ({confidence:.0%})\nis {actual:.16}".format_map(each)
-        for each in mistakes
+        f"said {name(predicted[at])} ({confidence[at]:.0%})\nis {name(label[at])}" for at in worst
     ]
     title = (
         f"The most confident of {len(wrong):,} mistakes on {len(label):,} test images"
@@ -66,7 +71,7 @@ def _draw_confusion(counts: Counter[tuple[int, int]], classes: list[str], path: 
             errors.update({actual: count, guess: count})
     drawn = sorted(sorted(range(len(classes)), key=lambda c: -errors[c])[:_MOST_CLASSES_DRAWN])
     matrix = np.array([[counts[actual, guess] for guess in drawn] for actual in drawn])
-    names = [classes[index][:24] for index in drawn]
+    names = [drawable(classes[index], index, 24) for index in drawn]
     side = max(4.5, 1.5 + 0.42 * len(drawn))
     with canvas(path, side, side) as figure:
         axes = figure.subplots()

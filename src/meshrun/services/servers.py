@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError, MeshrunError
-from meshrun.launch.process import leashed, tail
+from meshrun.process import leashed, tail
 from meshrun.tracking.courier import explain
 from meshrun.tracking.store import Store
 

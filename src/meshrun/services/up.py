@@ -11,8 +11,8 @@ from filelock import FileLock, Timeout
 
 from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError, MeshrunError
-from meshrun.launch.process import leashed, tail
 from meshrun.privacy import redact
+from meshrun.process import leashed, tail
 from meshrun.progress import log
 from meshrun.services import prefect_toml, servers
 from meshrun.services.deployments import read_deployments

@@ -5,6 +5,7 @@ so one that failed halfway is simply made again.
 """
 
 import json
+import posixpath
 import threading
 from collections.abc import Mapping
 from itertools import count, islice
@@ -20,7 +21,7 @@ from meshrun.training.run_folder import FORMAT, RunFolder
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-_EVENTS_A_BATCH = 250  # MLflow takes 1,000 metrics a call
+_EVENTS_A_BATCH = 250
 _ID_TAG = "meshrun_id"
 _CREATING = threading.Lock()  # a comparison and its variants are delivered side by side
 
@@ -130,6 +131,9 @@ class Delivery:
             )
             client.log_inputs(run_id, [DatasetInput(dataset)])
         self._attach(run_id, ["run.json", "plan.json", "plan.png"])
+        for file in record.get("code", {}):
+            folder = posixpath.dirname(f"code/{file}")
+            client.log_artifact(run_id, str(self._folder.code / file), folder)
         self._sign(experiment_id=experiment_id, run_id=run_id, offset=0)
 
     def _find_or_create(
@@ -159,8 +163,8 @@ class Delivery:
             for event in events
             for name, value, step in translation.metrics(event)
         ]
-        if metrics:
-            client.log_batch(run_id, metrics)
+        for start in range(0, len(metrics), 1000):  # the most that MLflow takes a call
+            client.log_batch(run_id, metrics[start : start + 1000])
         for event in events:
             self._attach(run_id, event.get("files", []))
             if event["event"] == "trained":

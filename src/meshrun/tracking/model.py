@@ -1,19 +1,25 @@
-"""Log model.keras as an MLflow model, without loading Keras in this process."""
+"""Log model.keras as an MLflow model, and read one back, without loading Keras here."""
 
+import shutil
 import tempfile
 import warnings
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import mlflow.pyfunc
 import numpy as np
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput
 from mlflow.models import Model, ModelSignature
-from mlflow.types import Schema, TensorSpec
+from mlflow.types import ParamSchema, ParamSpec, Schema, TensorSpec
 
+from meshrun.data import decoding
+from meshrun.errors import InputError
+from meshrun.tracking.translation import model_card
 from meshrun.training.run_folder import RunFolder
 
-_LOADER = Path(__file__).with_name("meshrun_model_loader.py")
+_LOADER = Path(__file__).with_name("meshrun_classifier.py")
 _NAME = "model"
 
 # MLflow would run the model on an example, which would load Keras here.
@@ -36,21 +42,35 @@ def log_model(client: MlflowClient, run_id: str, folder: RunFolder) -> None:
 
 def _save(folder: RunFolder, model: Model, path: Path) -> None:
     record = folder.read_record()
-    data, versions = record["data"], record["packages"]
+    versions = record["packages"]
     model.add_flavor(
         "keras", data="data", keras_version=versions["keras"], save_exported_model=False
     )
-    float32 = np.dtype("float32")
+    # Of all signatures, only one of objects lets both files and arrays of pixels through.
+    anything = Schema([TensorSpec(np.dtype(object), (-1,))])
+    options = ParamSchema([ParamSpec("probabilities", "boolean", False)])
+    pinned = [f"{name}=={versions[name]}" for name in ("keras", "jax", "mlflow")]
     mlflow.pyfunc.save_model(
         str(path),
         loader_module=_LOADER.stem,
         data_path=str(folder.model),
         code_paths=[str(_LOADER)],
         mlflow_model=model,
-        signature=ModelSignature(
-            Schema([TensorSpec(float32, (-1, *data["image_shape"]))]),
-            Schema([TensorSpec(float32, (-1, len(data["classes"])))]),
-        ),
-        pip_requirements=[f"{name}=={versions[name]}" for name in ("keras", "jax", "mlflow")],
-        metadata={"classes": data["classes"]},
+        signature=ModelSignature(anything, anything, options),
+        pip_requirements=pinned
+        + [f"{name}=={version(name)}" for name in ("pillow", "pillow-heif")],
+        metadata=model_card(record),
     )
+    shutil.copyfile(decoding.__file__, path / "data" / "decoding.py")
+    if folder.code.is_dir():
+        shutil.copytree(folder.code, path / "data" / "code", copy_function=shutil.copyfile)
+
+
+def read_model(path: Path) -> tuple[Path, Path, dict[str, Any]]:
+    """A logged model's Keras file, the folder of its own code, and its card."""
+    model, file = Model.load(path), path / "data" / "model.keras"
+    if not (file.is_file() and "classes" in (model.metadata or {})):
+        raise InputError("that is an MLflow model, but not one that meshrun trained.")
+    # Those that take only pixels have their shape in the signature alone.
+    card = {"image_shape": model.signature.inputs.inputs[0].shape[1:], **(model.metadata or {})}
+    return file, path / "data" / "code", card

@@ -3,13 +3,14 @@
 import json
 import logging
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from filelock import FileLock
 
 from meshrun.config.workspace import Workspace
-from meshrun.errors import InputError
+from meshrun.errors import InputError, TransientError
 from meshrun.files import write_json
 from meshrun.privacy import redact
 from meshrun.tracking.relocation import relocate
@@ -69,6 +70,27 @@ class Store:
             if not self._configured:
                 relocate(self._workspace.home / "mlflow.db", str(self.artifact_root))
             return client
+
+    def download(self, uri: str, folder: Path) -> Path:
+        """A run's artifact, or a model."""
+        if not self._configured and not (self._workspace.home / "mlflow.db").exists():
+            raise InputError(
+                f"there is no mlflow.db here to look {redact(uri)} up in. "
+                "Set MLFLOW_TRACKING_URI to the server or database that has it."
+            )
+        self.connect()
+        from mlflow.artifacts import download_artifacts
+        from mlflow.exceptions import MlflowException
+
+        folder.mkdir(exist_ok=True)
+        try:
+            stores = {"tracking_uri": self.uri, "registry_uri": self.uri}
+            return Path(download_artifacts(uri, dst_path=str(folder), **stores))
+        except MlflowException as error:
+            kind = TransientError if "API request to" in error.message else InputError
+            raise kind(
+                redact(f"MLflow at {self.name} cannot give {uri}: {error.message}")
+            ) from None
 
     def remember_ui(self, url: str) -> None:
         write_json(self._workspace.state("mlflow-ui.json"), {"version": 1, "url": url})

@@ -8,15 +8,20 @@ from typing import Any
 from meshrun.training.events import Event
 
 _LONGEST_VALUE = 6000  # MLflow's limit for a parameter; run.json has the whole value
+_MOST_CLASSES = 100  # with metrics of their own; class_scores.json has them all
 
 # For each kind of event: the field that numbers its points, and the fields that are metrics.
 _METRICS = {
     "step": ("step", ["loss", "learning_rate", "throughput"]),
     "epoch": ("epoch", ["train_loss", "train_accuracy", "validation_loss", "validation_accuracy"]),
     "compiled": (None, ["devices", "processes", "compile_seconds"]),
-    "trained": (None, ["steps", "images_per_second", "train_seconds", "peak_device_memory_bytes"]),
+    "trained": (
+        None,
+        ["steps", "kept_epoch", "images_per_second", "train_seconds", "peak_device_memory_bytes"],
+    ),
     "measured": (None, ["peak_memory_bytes"]),
-    "evaluated": (None, ["test_accuracy"]),
+    "evaluated": (None, ["test_accuracy", "test_macro_f1"]),
+    "extracted": (None, ["features_computed", "feature_seconds"]),
 }
 
 
@@ -24,10 +29,36 @@ def metrics(event: Event) -> Iterator[tuple[str, float, int]]:
     """(name, value, step) for each figure in `event`."""
     for name, value in event.get("metrics", {}).items():
         yield name, value, 0
+    if event["event"] == "trained" and event.get("kept_epoch", 0) < event.get("epochs", 0):
+        # MLflow shows a metric's last point, which should be the kept model's.
+        yield "validation_accuracy", event["validation_accuracy"], event["epochs"] + 1
+    yield from _by_class(event.get("test_classes", {}))
     counter, names = _METRICS.get(event["event"], (None, []))
     for name in names:
         if event.get(name) is not None:
             yield name, event[name], event[counter] if counter else 0
+
+
+def _by_class(scores: Mapping[str, Any]) -> Iterator[tuple[str, float, int]]:
+    keys = [re.sub(r"\W+", "_", name)[:200] for name in scores]
+    for at, each in enumerate(scores.values() if len(scores) <= _MOST_CLASSES else []):
+        key = keys[at] if keys.count(keys[at]) == 1 else f"{keys[at]}-{at}"
+        for figure in ("precision", "recall"):
+            if each[figure] is not None:
+                yield f"test_{figure}/{key}", each[figure], 0
+
+
+def model_card(record: Mapping[str, Any]) -> dict[str, Any]:
+    """What it takes to use a run's model: a logged model's metadata."""
+    data, config = record["data"], record["experiment"]
+    return {
+        "classes": data["classes"],
+        "image_shape": data["image_shape"],
+        "resize": data["recipe"].get("resize", "stretch"),
+        "recipe": data["recipe"],
+        "engine": config["engine"],
+        "matmul_precision": config.get("matmul_precision", "default"),
+    }
 
 
 def parameters(record: Mapping[str, Any]) -> dict[str, str]:
@@ -42,6 +73,7 @@ def tags(record: Mapping[str, Any]) -> dict[str, str]:
         "dataset": record["experiment"].get("dataset"),
         "data_fingerprint": data.get("fingerprint"),
         "dvc_hash": data.get("dvc_hash"),
+        "pretrained_sha256": record.get("pretrained_sha256"),
         "hardware": record["hardware"]["summary"],
         "hardware.cpu_cores": cpu["cores"],
         "platform": record["platform"],

@@ -1,18 +1,10 @@
-"""Which examples each step sees, and fetching them ahead of the step."""
-
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+"""Which examples each step sees."""
 
 import numpy as np
 
 from meshrun import randomness
 from meshrun.data.prepared import Split
 from meshrun.engines.interface import Batch
-
-T = TypeVar("T")
-U = TypeVar("U")
 
 
 class Epoch:
@@ -34,15 +26,3 @@ class Epoch:
         keys = randomness.bits(randomness.key(self._seed, "step", step), rows).astype(np.int32)
         rows = rows % len(self._split.labels)
         return Batch(self._split.images[rows], self._split.labels[rows], keys)
-
-
-def prefetched(load: Callable[[T], U], items: Iterable[T], ahead: int = 4) -> Iterator[U]:
-    """`load` of each item, in order, computed in a thread up to `ahead` items early."""
-    with ThreadPoolExecutor(1, "prefetch") as pool:
-        pending: deque[Future[U]] = deque()
-        for item in items:
-            pending.append(pool.submit(load, item))
-            if len(pending) > ahead:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()

@@ -13,11 +13,10 @@ from keras import ops
 from numpy.typing import NDArray
 
 from meshrun import randomness
-from meshrun.data.prepared import PreparedData
-from meshrun.engines.interface import Array, Batch, Engine, State
+from meshrun.engines.interface import Array, Batch, State
 from meshrun.files import atomic
 from meshrun.training.loop import Trainer
-from meshrun.training.run_folder import FORMAT, RunFolder
+from meshrun.training.run_folder import FORMAT
 from meshrun.training.scoring import Scorer
 
 _SAMPLE = 4096  # values of a variable
@@ -27,9 +26,9 @@ _SIGNS = np.where(randomness.bits(randomness.key("signs"), np.arange(1021)) & 1,
 
 
 class Probe(Trainer):
-    def __init__(self, engine: Engine, folder: RunFolder, data: PreparedData, nudge: int) -> None:
+    def __init__(self, *trainer: Any, nudge: int) -> None:
         """Unless `nudge` is 0, it seeds a move of each initial weight by one ulp, up or down."""
-        super().__init__(engine, folder, data)
+        super().__init__(*trainer)
         self._nudge = nudge
         self._notes: dict[str, NDArray[Any]] = {}
 
@@ -66,7 +65,7 @@ class Probe(Trainer):
             self._notes[f"gradient:{variable.path}"] = _sample(fetch(slot))
         for variable, array in zip(model.non_trainable, state.non_trainable, strict=True):
             self._notes[f"statistic:{variable.path}"] = _sample(fetch(array))
-        logits = [logits[:, :_CLASSES] for logits, _ in scorer.outputs(state)]
+        logits = [logits[:, :_CLASSES] for logits in scorer.outputs(state)]
         self._notes["validation:logits"] = np.concatenate(logits)
 
     def _keep(self, weights: Mapping[str, NDArray[Any]]) -> None:

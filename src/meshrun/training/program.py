@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from keras import ops
+from numpy.typing import NDArray
 
 from meshrun.engines.interface import Array, Batch, Clock, State
 from meshrun.models.derived import DerivedModel
@@ -14,14 +16,23 @@ class ClassifierProgram:
     """A state's slots are those of its first trainable variable, then of its second, and so on."""
 
     def __init__(
-        self, model: DerivedModel, optimizer: Mapping[str, Any], label_smoothing: float
+        self,
+        model: DerivedModel,
+        optimizer: Mapping[str, Any],
+        label_smoothing: float,
+        class_weights: NDArray[np.float32] | None = None,
     ) -> None:
         self.model, self._optimizer, self._smoothing = model, optimizer, label_smoothing
+        self._class_weights = class_weights
 
     def example_losses(self, logits: Array, labels: Array) -> Array:
         log_probabilities = ops.log_softmax(logits)
-        target = ops.one_hot(labels, logits.shape[-1]) * (1 - self._smoothing)
-        return -ops.sum((target + self._smoothing / logits.shape[-1]) * log_probabilities, axis=-1)
+        truth = ops.one_hot(labels, logits.shape[-1])
+        target = truth * (1 - self._smoothing) + self._smoothing / logits.shape[-1]
+        losses = -ops.sum(target * log_probabilities, axis=-1)
+        if self._class_weights is None:
+            return losses
+        return losses * ops.sum(truth * ops.convert_to_tensor(self._class_weights), axis=-1)
 
     def loss(
         self, trainable: list[Array], non_trainable: list[Array], batch: Batch

@@ -34,6 +34,11 @@ class RunFolder:
         return self.path / "model.keras"
 
     @property
+    def code(self) -> Path:
+        """A copy of the files of the user's own model, if it is one."""
+        return self.path / "code"
+
+    @property
     def predictions(self) -> Path:
         return self.path / "predictions.npz"
 

@@ -1,38 +1,42 @@
-"""Run a model over a whole split: every example once, whatever the batch and the devices."""
+"""Run a model over many images: every one once, whatever the batch and the devices."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from meshrun.data.prepared import Split
 from meshrun.engines.interface import Array, Engine, State
 from meshrun.models.derived import DerivedModel
 from meshrun.sharding.plan import Layout
-from meshrun.training.batches import prefetched
+from meshrun.threads import prefetched
+
+
+class Images(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, part: slice, /) -> NDArray[Any]: ...
 
 
 class Scorer:
     def __init__(
-        self, engine: Engine, layout: Layout, model: DerivedModel, state: State, split: Split
+        self, engine: Engine, layout: Layout, model: DerivedModel, state: State, images: Images
     ) -> None:
-        self._engine, self._layout, self._split = engine, layout, split
+        self._engine, self._layout, self._images = engine, layout, images
         self._forward = engine.compile_forward(
             lambda trainable, others, inputs: model.predict(trainable, others, *inputs),
             state,
-            [self._images(0)],
+            [self._batch(0)],
         )
 
-    def _images(self, start: int) -> Array:
-        images = self._split.images[start : start + self._layout.batch_size]
-        padding = [(0, self._layout.batch_size - len(images)), (0, 0), (0, 0), (0, 0)]
+    def _batch(self, start: int) -> Array:
+        images = self._images[start : start + self._layout.batch_size]
+        padding = [(0, self._layout.batch_size - len(images))] + [(0, 0)] * (images.ndim - 1)
         return self._engine.feed(np.pad(images, padding), self._layout.batch_spec)
 
-    def outputs(self, state: State) -> Iterator[tuple[NDArray[Any], NDArray[np.int32]]]:
-        """The model's outputs and the true labels, a batch at a time, without the padding."""
-        starts = range(0, len(self._split.labels), self._layout.batch_size)
-        for start, images in zip(starts, prefetched(self._images, starts), strict=True):
-            labels = self._split.labels[start : start + self._layout.batch_size]
+    def outputs(self, state: State) -> Iterator[NDArray[Any]]:
+        """The model's outputs, a batch at a time, without the padding."""
+        starts = range(0, len(self._images), self._layout.batch_size)
+        for start, images in zip(starts, prefetched(self._batch, starts), strict=True):
             outputs = self._forward(state.trainable, state.non_trainable, [images])
-            yield self._engine.fetch(outputs)[: len(labels)], labels
+            yield self._engine.fetch(outputs)[: len(self._images) - start]

@@ -14,11 +14,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from meshrun import engines
 from meshrun.data.prepared import PreparedData
 from meshrun.engines.interface import Engine, Options
-from meshrun.errors import MeshrunError
+from meshrun.errors import InputError, MeshrunError
 from meshrun.files import write_json
+from meshrun.models import own
+from meshrun.sharding.plan import Layout
 from meshrun.training.run_folder import RunFolder
 
 # Keras and the frameworks import these whenever they are installed. That costs seconds and
@@ -30,18 +34,22 @@ _UNWANTED = {"torchax", "pandas", "sklearn", "matplotlib", "IPython"}
 class _Refusal(MetaPathFinder, Loader):
     """It fails in loading and not in finding, because PyTorch looks packages up unguarded."""
 
-    def __init__(self, framework: str) -> None:
-        self._refused = _UNWANTED | (_FRAMEWORKS - {framework})
+    def __init__(self, framework: str, runs_own_code: bool) -> None:
+        self._refused = (_FRAMEWORKS - {framework}) | (set() if runs_own_code else _UNWANTED)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         # Keras wants scipy.signal at import only for audio files; a layer may ask for it later.
         keras_is_loading = not hasattr(sys.modules.get("keras"), "__version__")
-        refused = name in self._refused or (name == "scipy.signal" and keras_is_loading)
+        refused = name in self._refused or (
+            keras_is_loading and name in {"scipy.signal", *_UNWANTED}
+        )
         return ModuleSpec(name, self) if refused else None
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
-        raise ModuleNotFoundError(f"this worker does not load {name}", name=name)
+        advice = ". A model for every engine is written with `import keras` and keras.ops"
+        message = f"this worker does not load {name}{advice * (name in _FRAMEWORKS)}"
+        raise ModuleNotFoundError(message, name=name)
 
 
 def describe(model: dict[str, Any], image_shape: list[int], classes: int) -> dict[str, Any]:
@@ -50,18 +58,18 @@ def describe(model: dict[str, Any], image_shape: list[int], classes: int) -> dic
     return building.describe(model, image_shape, classes)
 
 
-def train(**where: str) -> None:
+def train(features: str, pretrained: str | None, **where: str) -> None:
     opened = _open(**where)
     from meshrun.training.loop import Trainer
 
-    Trainer(*opened).train()
+    Trainer(*opened, Path(features), Path(pretrained) if pretrained else None).train()
 
 
-def probe(nudge: int, **where: str) -> None:
+def probe(features: str, pretrained: str | None, nudge: int, **where: str) -> None:
     opened = _open(**where)
     from meshrun.training.probe import Probe
 
-    Probe(*opened, nudge).train()
+    Probe(*opened, Path(features), Path(pretrained) if pretrained else None, nudge=nudge).train()
 
 
 def evaluate(**where: str) -> dict[str, float]:
@@ -69,6 +77,20 @@ def evaluate(**where: str) -> dict[str, float]:
     from meshrun.training import evaluation
 
     return evaluation.evaluate(*opened)
+
+
+def predict(
+    model: str, images: str, shape: list[int], output: str, engine: str, **settings: Any
+) -> None:
+    """From a file of bare uint8 pixels to one of bare float32 probabilities."""
+    layout, cache = Layout(**settings["layout"]), Path(settings["cache"], engine)
+    started = engines.start(engine, layout, Options(cache, settings["exact_matmuls"]))
+    from meshrun.training import evaluation
+
+    pixels = np.memmap(images, np.uint8, "r").reshape(-1, *shape)
+    with Path(output).open("wb") as stream:
+        for batch in evaluation.probabilities(started, layout, Path(model), pixels):
+            stream.write(batch.astype(np.float32).tobytes())
 
 
 def _open(run: str, data: str, cache: str) -> tuple[Engine, RunFolder, PreparedData]:
@@ -84,19 +106,23 @@ _JOBS: dict[str, Callable[..., object]] = {
     "train": train,
     "probe": probe,
     "evaluate": evaluate,
+    "predict": predict,
 }
 
 
 def main(request_path: str, reply_path: str) -> None:
     request = json.loads(Path(request_path).read_bytes())
-    sys.meta_path.insert(0, _Refusal(os.environ["KERAS_BACKEND"]))
+    sys.meta_path.insert(0, _Refusal(os.environ["KERAS_BACKEND"], bool(request["code"])))
+    own.folder = request["code"] and Path(request["code"])
     try:
         reply = {"result": _JOBS[request["job"]](**request["arguments"])}
     except MeshrunError as error:
         reply = {"error": str(error), "exit_status": error.exit_status}
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         traceback.print_exc()
         reply = {"error": f"{type(error).__name__}: {error}", "unexpected": True}
+        if mistake := own.explain(error):
+            reply = {"error": mistake, "exit_status": InputError.exit_status}
     write_json(Path(reply_path), reply)
 
 

@@ -5,8 +5,10 @@ from typing import ClassVar
 
 import numpy as np
 
+from meshrun.config.workspace import Workspace
 from meshrun.data.download import RemoteFile, fetch
-from meshrun.data.sources.source import Examples, Outline, Source
+from meshrun.data.sources.built_in import BuiltIn, Outline
+from meshrun.data.sources.source import Examples
 
 _FILES = {
     "train-images-idx3-ubyte.gz": 47_040_016,
@@ -17,7 +19,7 @@ _FILES = {
 _IMAGE_HEADER, _LABEL_HEADER = 16, 8
 
 
-class _Idx(Source):
+class _Idx(BuiltIn):
     mirrors: ClassVar[list[str]]
     checksums: ClassVar[list[str]]  # in the order of _FILES
     names: ClassVar[list[str]]  # in the order of the files' labels
@@ -25,8 +27,8 @@ class _Idx(Source):
     def outline(self) -> Outline:
         return Outline((28, 28, 1), sorted(self.names), train=60_000, test=10_000)
 
-    def download(self, cache: Path) -> None:
-        self._files(cache)
+    def download(self, workspace: Workspace) -> None:
+        self._files(workspace.state("downloads"))
 
     def read(self, cache: Path) -> tuple[Examples, Examples]:
         files = self._files(cache)

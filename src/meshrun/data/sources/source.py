@@ -2,26 +2,32 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, model_validator
+from pydantic import Field
 
-from meshrun import randomness
 from meshrun.config.section import Number, Section
+from meshrun.config.workspace import Workspace
+from meshrun.data.prepared import PreparedData
+from meshrun.privacy import redact
+
+Share = Annotated[Number, Field(gt=0, lt=1)]
 
 
-@dataclass(frozen=True)
-class Outline:
-    """What is known of a data set before any of it is downloaded."""
+class Profile(NamedTuple):
+    """What planning needs to know of a data set."""
 
-    image_shape: tuple[int, int, int]
-    classes: list[str]  # sorted; a label is an index into this
-    train: int  # before validation is cut from it
-    test: int
+    image_shape: tuple[int, ...]
+    classes: int
+    examples: int | None  # in the training split, where that is known
+
+    @classmethod
+    def of(cls, data: PreparedData) -> "Profile":
+        return cls(tuple(data.image_shape), len(data.classes), data.manifest["splits"]["train"])
 
 
 @dataclass(frozen=True)
@@ -31,50 +37,40 @@ class Examples:
     labels: NDArray[np.integer]
     images: Callable[[NDArray[np.intp]], NDArray[np.uint8]]
 
-    def cut(self, count: int, purpose: str) -> tuple["Examples", "Examples"]:
-        """All but `count` examples, and those: the same on every run, each class in proportion."""
-        rank = np.empty(len(self.labels))
-        shuffled = randomness.permutation(randomness.key(purpose), len(self.labels))
-        for label in np.unique(self.labels):
-            members = shuffled[self.labels[shuffled] == label]
-            rank[members] = (np.arange(len(members)) + 0.5) / len(members)
-        order = np.argsort(rank, kind="stable")
-        return self._select(np.sort(order[count:])), self._select(np.sort(order[:count]))
 
-    def _select(self, chosen: NDArray[np.intp]) -> "Examples":
-        return Examples(self.labels[chosen], lambda rows: self.images(chosen[rows]))
+@dataclass(frozen=True)
+class Contents:
+    image_shape: tuple[int, int, int]
+    classes: list[str]  # sorted; a label is an index into this
+    splits: dict[str, Examples]
+    origin: dict[str, Any] | None = None  # for origin.json
+    decoded: int = 0
 
 
 class Source(Section):
+    may_change: ClassVar[bool] = False  # while its keys stay as they are
+
     source: str
-    validation: Annotated[Number, Field(gt=0, lt=1)] = 0.1
+
+    def recipe(self) -> dict[str, Any]:
+        """Its keys, as they are stored and logged."""
+        return {k: redact(v) if isinstance(v, str) else v for k, v in self.model_dump().items()}
+
+    def has_made(self, data: PreparedData) -> bool:
+        """Whether from the files as they are now is for `signature` to say."""
+        return bool(data.manifest.get("recipe") == self.recipe())
+
+    def signature(self, workspace: Workspace) -> str | None:
+        """A hash of what its files hold now; None unless they `may_change`."""
+        return None
+
+    def download(self, workspace: Workspace) -> None:
+        """Bring here whatever `contents` needs from elsewhere."""
 
     @abstractmethod
-    def outline(self) -> Outline: ...
-
-    def download(self, cache: Path) -> None:
-        """Bring into `cache` whatever `read` needs from elsewhere."""
+    def profile(self, workspace: Workspace) -> Profile:
+        """From a quick look, which downloads and decodes no image."""
 
     @abstractmethod
-    def read(self, cache: Path) -> tuple[Examples, Examples]:
-        """The training and the test examples."""
-
-    def split_sizes(self) -> dict[str, int]:
-        outline = self.outline()
-        held_out = round(outline.train * self.validation)
-        return {"train": outline.train - held_out, "validation": held_out, "test": outline.test}
-
-    def splits(self, cache: Path) -> dict[str, Examples]:
-        train, test = self.read(cache)
-        train, validation = train.cut(self.split_sizes()["validation"], "validation")
-        return {"train": train, "validation": validation, "test": test}
-
-    @model_validator(mode="after")
-    def _no_empty_split(self) -> Self:
-        for split, count in self.split_sizes().items():
-            if count == 0:
-                raise ValueError(
-                    f"validation: {self.validation} of {self.outline().train} examples leaves "
-                    f"the {split} split empty; choose a share nearer to 0.1"
-                )
-        return self
+    def contents(self, workspace: Workspace, fresh: bool) -> AbstractContextManager[Contents]:
+        """`fresh` trusts no cache."""

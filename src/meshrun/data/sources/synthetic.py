@@ -9,12 +9,13 @@ from pydantic import Field
 
 from meshrun import randomness
 from meshrun.config.section import Count, Integer
-from meshrun.data.sources.source import Examples, Outline, Source
+from meshrun.data.sources.built_in import BuiltIn, Outline
+from meshrun.data.sources.source import Examples
 
 _GRID = 4  # a class's pattern is this many blocks a side
 
 
-class Synthetic(Source):
+class Synthetic(BuiltIn):
     image_size: Annotated[Count, Field(le=1024)] = 28
     channels: Literal[1, 3] = 1
     classes: Annotated[Integer, Field(ge=2, le=10_000)] = 10

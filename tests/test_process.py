@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from meshrun.launch.process import leashed
+from meshrun.process import leashed
 from tests.workspaces import all_gone, descendants, wait_for
 
 STUBBORN = "trap '' TERM; sleep 600 & echo started; wait"
@@ -21,7 +21,7 @@ def test_a_killed_owner_takes_its_processes_with_it(tmp_path):
     log = tmp_path / "log"
     log.touch()
     script = (
-        "import pathlib, sys, time; from meshrun.launch.process import leashed\n"
+        "import pathlib, sys, time; from meshrun.process import leashed\n"
         "with leashed(['sh', '-c', sys.argv[1]], pathlib.Path(sys.argv[2]), grace_seconds=0.1):\n"
         "    time.sleep(600)"
     )

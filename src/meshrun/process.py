@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from meshrun.launch import leash
+from meshrun import leash
 
 
 @contextmanager

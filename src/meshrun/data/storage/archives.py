@@ -1,0 +1,180 @@
+"""Zip and tar archives, read once into a pack."""
+
+import lzma
+import posixpath
+import re
+import shutil
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import IO, NamedTuple
+
+from meshrun.config.workspace import Workspace
+from meshrun.data.storage.file import (
+    HEAD_BYTES,
+    File,
+    check_image_size,
+    is_image,
+    is_junk,
+    legible,
+)
+from meshrun.data.storage.pack import Pack, PackWriter
+from meshrun.errors import InputError
+from meshrun.progress import size
+
+MOST_ENTRIES = 5_000_000
+MOST_BYTES = 500 * 10**9
+# Photos hardly shrink in an archive. Small ones may, so this applies past a gigabyte.
+MOST_GROWTH, _FREE_BYTES = 200, 10**9
+
+
+class _Entry(NamedTuple):
+    name: str
+    size: int
+    open: Callable[[], IO[bytes] | None] | None  # None for a folder or a device
+    link: str | None = None  # the entry that it stands for
+
+
+class Budget:
+    """Counts what an archive says that it holds, before that is unpacked."""
+
+    def __init__(self, archive: File, workspace: Workspace) -> None:
+        self._archive, self._entries, self._bytes = archive, 0, 0
+        self._free = shutil.disk_usage(workspace.home).free
+        self._check(archive.size)
+
+    def add(self, count: int) -> None:
+        self._entries += 1
+        self._bytes += count
+        self._check(self._bytes)
+
+    def _check(self, count: int) -> None:
+        if self._entries > MOST_ENTRIES:
+            past = f"{MOST_ENTRIES:,} entries"
+        elif count > MOST_BYTES:
+            past = f"{size(MOST_BYTES)} unpacked"
+        elif count > max(_FREE_BYTES, MOST_GROWTH * self._archive.size):
+            past = f"unpacking to {MOST_GROWTH} times its own size"
+        elif count > self._free:
+            past = f"the {size(self._free)} that the disk has free"
+        else:
+            return
+        raise InputError(
+            f"{self._archive.name} is past the limit of {past}. "
+            "If you trust it, unpack it yourself and name the folder."
+        )
+
+
+def unpacked(archive: File, workspace: Workspace, *, fresh: bool = False) -> list[File]:
+    pack = Pack.of(archive.name, workspace)
+    if fresh or not archive.stamp or pack.about().get("stamp") != archive.stamp:
+        budget = Budget(archive, workspace)
+        with (
+            archive.opened() as stream,
+            reading(archive),
+            pack.writing({"stamp": archive.stamp}) as writer,
+        ):
+            _unpack(archive, _entries(archive, stream, budget), writer)
+    return pack.files()
+
+
+@contextmanager
+def reading(archive: File) -> Iterator[None]:
+    damage = (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError)
+    try:
+        yield
+    except (*damage, OSError, UnicodeError) as error:
+        if getattr(error, "errno", None):  # a full disk, say; gzip's and bzip2's errors have none
+            raise
+        raise InputError(f"{archive.name} is truncated or damaged: {error}.") from None
+    except RuntimeError as error:  # a password, or a compression that Python lacks
+        raise InputError(f"cannot unpack {archive.name}: {error}. Unpack it yourself.") from None
+
+
+def _unpack(archive: File, entries: Iterator[_Entry], writer: PackWriter) -> None:
+    links = {}
+    for entry in entries:
+        name = _inside(archive, entry.name, entry.name)
+        target = entry.link and _inside(archive, entry.name, entry.link)
+        if is_junk(name):
+            continue
+        if target:
+            links[name] = target
+        elif entry.open and (stream := entry.open()):
+            with stream:
+                content = stream.read(HEAD_BYTES)
+                if is_image(name, content):  # of other files, enough is kept to tell them again
+                    check_image_size(f"{name} in {archive.name}", entry.size)
+                    content += stream.read()
+            writer.add(name, content)
+    stored = {entry[0]: entry for entry in writer.entries}  # the last of a name, as tar has it
+    writer.entries = list(stored.values())
+    for name, target in links.items():
+        if target in stored:
+            writer.entries.append((name, *stored[target][1:]))
+        else:
+            writer.add(name, b"")
+
+
+def _inside(archive: File, entry: str, path: str) -> str:
+    name = posixpath.normpath(legible(path).replace("\\", "/"))
+    if re.match(r"/|[A-Za-z]:/|\.\.(/|$)", name):
+        raise InputError(
+            f"{archive.name} has the entry {legible(entry)!r}, which leads out of its folder. "
+            "Make the archive again, with relative paths and no links to elsewhere."
+        )
+    return name
+
+
+def _entries(archive: File, stream: IO[bytes], budget: Budget) -> Iterator[_Entry]:
+    zipped = stream.read(2) == b"PK"
+    stream.seek(0)
+    if tarfile.is_tarfile(stream):
+        return _of_tar(stream, budget)
+    if zipped or zipfile.is_zipfile(stream):
+        return _of_zip(stream, budget)
+    raise InputError(
+        f"{archive.name} is neither a folder nor a whole zip or tar archive. "
+        "A table needs `source: csv`, and arrays `source: npz`."
+    )
+
+
+def _of_zip(stream: IO[bytes], budget: Budget) -> Iterator[_Entry]:
+    with zipfile.ZipFile(stream) as archive:
+        for member in archive.infolist():
+            budget.add(member.file_size)
+        for member in archive.infolist():
+            name = member.filename
+            if not member.flag_bits & 0x800:  # macOS writes UTF-8 without saying so
+                with suppress(UnicodeError):
+                    name = name.encode("cp437").decode()
+            if stat.S_ISLNK(member.external_attr >> 16):
+                with archive.open(member) as link:
+                    target = link.read(4096).decode(errors="replace")
+                yield _Entry(name, 0, None, posixpath.join(posixpath.dirname(name), target))
+            else:
+                is_folder = name.endswith(("/", "\\"))
+                opener = None if is_folder else partial(archive.open, member)
+                yield _Entry(name, member.file_size, opener)
+
+
+def _of_tar(stream: IO[bytes], budget: Budget) -> Iterator[_Entry]:
+    with tarfile.open(fileobj=stream) as archive:
+        for member in archive:
+            budget.add(member.size)
+            if member.issym() or member.islnk():
+                start = posixpath.dirname(member.name) if member.issym() else ""
+                yield _Entry(member.name, 0, None, posixpath.join(start, member.linkname))
+            else:
+                opener = partial(archive.extractfile, member) if member.isfile() else None
+                yield _Entry(member.name, member.size, opener)
+        # tarfile takes a cut between two entries, or a damaged header, for the end.
+        content = archive.fileobj
+        assert content
+        content.seek(archive.offset)
+        if content.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise EOFError("it lacks the mark that ends a tar archive")

@@ -1,0 +1,85 @@
+"""What a user's model must be, checked before any training rather than after it."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import layers
+
+from meshrun.errors import InputError
+from meshrun.models import own
+
+
+def as_graph(built: Any, image_shape: Sequence[int]) -> keras.Model:
+    """A functional model, from any kind."""
+    if not isinstance(built, keras.Model):
+        raise InputError(f"model: the builder should return a Keras model; got {built!r:.80}.")
+    if not isinstance(built, keras.Function):
+        pixels = keras.Input(tuple(image_shape), name="pixels")
+        logits = pixels
+        for layer in built.layers if type(built) is keras.Sequential else [built]:
+            logits = layer(logits)
+        built = keras.Model(
+            pixels, logits, name=built.name + "_" * (type(built) is not keras.Sequential)
+        )
+    return built
+
+
+def check(model: keras.Model, image_shape: Sequence[int], classes: int) -> None:
+    inputs, outputs = ([tuple(x.shape) for x in side] for side in (model.inputs, model.outputs))
+    wanted = (None, *image_shape)
+    fits = len(inputs) == 1 and len(inputs[0]) == len(wanted)
+    if not fits or any(n not in (None, m) for n, m in zip(inputs[0], wanted, strict=True)):
+        raise InputError(f"model: it takes {inputs}, and should take {wanted}. Use input_shape.")
+    if outputs != [(None, classes)]:
+        raise InputError(
+            f"model: it gives {outputs}, and should give {(None, classes)}: one logit a class. "
+            "Use num_classes."
+        )
+    last = _last_layer(model)
+    activation = getattr(getattr(last, "activation", None), "__name__", None)
+    if isinstance(last, layers.Softmax) or activation in ("softmax", "sigmoid"):
+        raise InputError(
+            f"model: its last layer, {last.name}, gives probabilities, and should give logits. "
+            f"Remove the {activation or 'softmax'}; meshrun adds a softmax to the saved model."
+        )
+    if not model.trainable_weights:
+        raise InputError("model: it has no trainable weights.")
+    for path, count in Counter(variable.path for variable in model.weights).items():
+        if count > 1:
+            raise InputError(
+                f"model: {count} variables are called {path}. Name their layers apart."
+            )
+    for variable in model.weights:
+        if variable._value is not None:
+            raise InputError(
+                f"model: {variable.path} was made outside the builder. Make it inside."
+            )
+    _check_it_loads(model)
+
+
+def _last_layer(model: keras.Model) -> Any:
+    last = model.outputs[0]._keras_history.operation
+    has_graph = isinstance(last, keras.Function | keras.Sequential)
+    return _last_layer(last) if has_graph else last
+
+
+def _check_it_loads(model: keras.Model) -> None:
+    try:
+        config = json.dumps(keras.saving.serialize_keras_object(model))
+        if '"__lambda__"' not in config:
+            keras.saving.deserialize_keras_object(json.loads(config), own.custom_objects())
+            return
+    except Exception as error:
+        while error.__context__:  # each layer above the culprit wraps it in its own config
+            error = error.__context__  # type: ignore[assignment]
+        raise InputError(
+            f"model: Keras could not load it again once saved: {own.plain(error):.400} Define "
+            "custom layers at the top of a module, with **kwargs and get_config."
+        ) from None
+    raise InputError(
+        "model: it holds a Python lambda, which Keras will not load again. Use a layer such as "
+        "Rescaling, or a function defined at the top of the module."
+    )

@@ -1,0 +1,39 @@
+"""Cut a model where its frozen part ends."""
+
+from collections import Counter
+
+import keras
+
+
+def trunk_and_head(model: keras.Model) -> tuple[keras.Model, keras.Model] | None:
+    """The trunk gives each image the same features at every step. Both share the model's layers.
+
+    The cut is at the last tensor that only frozen layers lead to, and that all else goes through.
+    """
+    depths = sorted(model._nodes_by_depth, reverse=True)
+    nodes = [node for depth in depths for node in model._nodes_by_depth[depth]]
+    readers = Counter(id(x) for node in nodes for x in node.input_tensors)
+    live: dict[int, keras.KerasTensor] = {}
+    cut, has_weights = None, False
+    for node in nodes:
+        layer = node.operation
+        if isinstance(layer, keras.Layer) and not _is_fixed(layer):
+            break
+        has_weights |= bool(getattr(layer, "weights", None))
+        readers.subtract(map(id, node.input_tensors))
+        live |= {id(x): x for x in node.outputs}
+        live = {key: x for key, x in live.items() if readers[key]}
+        if len(live) == 1 and has_weights:
+            (cut,) = live.values()
+    if cut is None:
+        return None
+    trunk = keras.Model(model.inputs[0], cut, name="trunk")
+    return trunk, keras.Model(cut, model.outputs[0], name="head")
+
+
+def _is_fixed(layer: keras.Layer) -> bool:
+    """A frozen BatchNorm uses its stored statistics. One with no scale or centre may not be."""
+    return not layer.trainable_weights and not any(
+        part._seed_generators or (part.trainable and part.weights and not part._layers)
+        for part in layer._flatten_layers()
+    )

@@ -1,0 +1,28 @@
+"""Random numbers on the device, as a function of each example's key."""
+
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+Tensor = Any
+BITS = 24  # all that a float32 holds
+
+
+def _int32(value: int) -> int:
+    return int(np.uint32(value & 0xFFFFFFFF).view(np.int32))
+
+
+def _scramble(x: Tensor) -> Tensor:
+    """MurmurHash3's finaliser, in int32: the one integer type that wraps alike on every engine."""
+    for shift, factor in [(16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)]:
+        # The mask turns a shift that copies the sign into one that does not.
+        x = (x ^ (ops.right_shift(x, shift) & ((1 << (32 - shift)) - 1))) * _int32(factor)
+    return x
+
+
+def draws(keys: Tensor, count: int, salt: int) -> Tensor:
+    """`count` whole numbers below 2**BITS for each key. `salt` tells purposes apart."""
+    positions = ops.arange(count, dtype="int32") * _int32(0x9E3779B9)
+    bits = _scramble(_scramble(keys ^ _int32(salt))[:, None] + positions[None, :])
+    return bits & ((1 << BITS) - 1)

@@ -1,0 +1,95 @@
+"""Run a user's own model code in this worker, and tell its errors by the user's lines."""
+
+import importlib
+import inspect
+import re
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from meshrun.errors import InputError, unknown
+from meshrun.models.code import modules_in
+
+folder: Path | None = None  # the workspace, or a run's copy of its code; set once a process
+
+
+def _import(module: str) -> ModuleType:
+    """The folder joins the search path only now, so that it shadows nothing that Keras loads."""
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+        # Python would miss an edit that keeps a file's size and comes within the same second.
+        sys.dont_write_bytecode = True
+    return importlib.import_module(module)
+
+
+def builder(name: str, arguments: Mapping[str, Any]) -> Callable[..., Any]:
+    module_name, _, function = name.partition(":")
+    module, file = _import(module_name), f"{module_name.replace('.', '/')}.py"
+    if not _own_name(getattr(module, "__file__", None) or "/"):
+        raise InputError(f"model.name: {module_name} is also a library's name. Rename {file}.")
+    if not callable(build := getattr(module, function, None)):
+        functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise InputError(f"model.name: {file} has an {unknown('function', function, functions)}")
+    try:
+        inspect.signature(build).bind((), 0, **arguments)
+    except TypeError as error:
+        raise InputError(
+            f"model: {name} is called as {function}(input_shape, num_classes"
+            f"{''.join(f', {key}=...' for key in arguments)}), which does not fit "
+            f"{function}{inspect.signature(build)}: {error}."
+        ) from None
+    return build  # type: ignore[no-any-return]
+
+
+def import_all() -> list[BaseException]:
+    """Of a run's copy. Returns the errors: one that fails may be a script, and not be needed."""
+    errors: list[BaseException] = []
+    for module in modules_in(folder) if folder else []:
+        try:
+            _import(module)
+        except (Exception, SystemExit) as error:
+            errors.append(error)
+    return errors
+
+
+def custom_objects() -> dict[str, Any]:
+    """The classes and functions of the user's modules, which Keras needs to load a model."""
+    return {
+        name: value
+        for module in (list(sys.modules.values()) if folder else [])
+        if _own_name(getattr(module, "__dict__", {}).get("__file__") or "/")
+        for name, value in vars(module).items()
+        if callable(value) and getattr(value, "__module__", None) == module.__name__
+    }
+
+
+def explain(error: BaseException) -> str | None:
+    """The error with the user's own lines that led to it; None if there are none."""
+    lines = [
+        f"\n  {file}, line {frame.lineno}, in {frame.name}\n    {frame.line}"
+        for frame in traceback.extract_tb(error.__traceback__)
+        if (file := _own_name(frame.filename))
+    ]
+    if not lines:
+        cause = error.__cause__ or error.__context__
+        return explain(cause) if cause else None
+    return f"model: {type(error).__name__}: {plain(error)}{''.join(lines[-5:])}"
+
+
+def plain(error: BaseException) -> str:
+    """Keras's message on one line, without its colours."""
+    return " ".join(re.sub(r"\x1b\[\d+m", "", str(error)).split())
+
+
+def _own_name(file: str) -> str | None:
+    """A workspace may hold a virtual environment, or meshrun's own source."""
+    path = Path(file)
+    if not (folder and path.is_relative_to(folder)) or path.is_relative_to(
+        Path(__file__).parents[1]
+    ):
+        return None
+    name = path.relative_to(folder)
+    return None if "site-packages" in name.parts else name.as_posix()

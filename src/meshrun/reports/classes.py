@@ -1,0 +1,103 @@
+"""Pictures by class: samples, counts, and precision and recall."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from PIL import Image, ImageOps
+
+from meshrun.data.prepared import PreparedData
+from meshrun.files import write_json
+from meshrun.reports.canvas import canvas, drawable
+from meshrun.training.run_folder import FORMAT
+
+DATA_REPORTS = ("samples.png", "class_counts.json", "class_counts.png")
+SCORE_REPORTS = ("class_scores.json", "class_scores.png")
+_SAMPLES, _SIDE, _GAP = 8, 112, 4
+_MOST_SAMPLED, _MOST_BARS = 12, 30
+
+
+def report_data(data: PreparedData, folder: Path) -> None:
+    counts, classes = data.class_counts(), data.classes
+    write_json(folder / "class_counts.json", {"version": FORMAT, "counts": counts})
+    by_size = sorted(range(len(classes)), key=lambda at: counts["train"][classes[at]])
+    drawn = _spread(by_size, _MOST_BARS)
+    bars = {split: [each[classes[at]] for at in drawn] for split, each in counts.items()}
+    title = f"Examples of {_part(drawn, classes)}"
+    _draw_bars(bars, drawn, classes, title, folder / "class_counts.png", shares=False)
+    _draw_samples(data, _spread(by_size, _MOST_SAMPLED), folder / "samples.png")
+
+
+def report_scores(scores: Mapping[str, Any], folder: Path) -> None:
+    write_json(folder / "class_scores.json", {"version": FORMAT, **scores})
+    classes, each = list(scores["classes"]), list(scores["classes"].values())
+    scored = [at for at, figures in enumerate(each) if figures["f1"] is not None]
+    drawn = sorted(sorted(scored, key=lambda at: each[at]["f1"])[:_MOST_BARS])
+    bars = {key: [each[at][key] for at in drawn] for key in ("precision", "recall")}
+    part = f"; the {len(drawn)} weakest classes" * (len(drawn) < len(scored))
+    title = f"Test split: macro-F1 {scores['macro_f1']:.1%}{part}"
+    _draw_bars(bars, drawn, classes, title, folder / "class_scores.png", shares=True)
+
+
+def _spread(ordered: list[int], most: int) -> list[int]:
+    """Evenly, from the first to the last."""
+    return sorted({ordered[round(at)] for at in np.linspace(0, len(ordered) - 1, most)})
+
+
+def _part(drawn: Sequence[int], classes: Sequence[str]) -> str:
+    return (
+        "each class" if len(drawn) == len(classes) else f"{len(drawn)} of {len(classes):,} classes"
+    )
+
+
+def _draw_bars(
+    bars: Mapping[str, list[Any]],
+    drawn: list[int],
+    classes: list[str],
+    title: str,
+    path: Path,
+    shares: bool,
+) -> None:
+    thickness = 0.8 / len(bars)
+    with canvas(path, 7, 1.3 + 0.16 * len(bars) * len(drawn)) as figure:
+        axes = figure.subplots()
+        for number, (name, values) in enumerate(bars.items()):
+            places = np.arange(len(drawn)) - 0.4 + (number + 0.5) * thickness
+            group = axes.barh(places, [value or 0 for value in values], thickness, label=name)
+            texts = ["none" if v is None else f"{v:.0%}" if shares else f"{v:,}" for v in values]
+            axes.bar_label(group, texts, padding=2, size=7)
+        axes.set_yticks(range(len(drawn)), [drawable(classes[at], at, 28) for at in drawn])
+        axes.set(title=title, ylim=(len(drawn) - 0.5, -0.5))
+        axes.margins(x=0.08)
+        if shares:
+            axes.set_xlim(0, 1.08)
+            axes.xaxis.set_major_formatter(PercentFormatter(1))
+        else:
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.spines[["top", "right"]].set_visible(False)
+        figure.legend(loc="outside lower center", ncols=len(bars), frameon=False)
+
+
+def _draw_samples(data: PreparedData, drawn: list[int], path: Path) -> None:
+    """One picture of tiles, which is drawn far sooner than as many axes."""
+    images, labels = data.split("train")
+    pitch = _SIDE + _GAP
+    sheet = Image.new("RGB", (_SAMPLES * pitch - _GAP, len(drawn) * pitch - _GAP), "white")
+    for row, label in enumerate(drawn):
+        for column, index in enumerate(np.flatnonzero(labels == label)[:_SAMPLES]):
+            pixels = images[index]
+            tile = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+            method = Image.Resampling.NEAREST if tile.width < _SIDE else Image.Resampling.BILINEAR
+            sheet.paste(
+                ImageOps.contain(tile, (_SIDE, _SIDE), method), (column * pitch, row * pitch)
+            )
+    with canvas(path, 1.6 + _SAMPLES, 0.5 + len(drawn)) as figure:
+        axes = figure.subplots()
+        axes.imshow(sheet)
+        names = [drawable(data.classes[at], at, 24) for at in drawn]
+        axes.set_yticks(np.arange(len(drawn)) * pitch + _SIDE / 2, names)
+        axes.set(xticks=[], title=f"Training examples of {_part(drawn, data.classes)}, as prepared")
+        axes.tick_params(length=0)
+        axes.spines[:].set_visible(False)

@@ -1,0 +1,26 @@
+"""Work done ahead of its use, in a bounded amount of memory."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def prefetched(
+    load: Callable[[T], U], items: Iterable[T], ahead: int = 4, threads: int = 1
+) -> Iterator[U]:
+    """`load` of each item, in order. Each thread works up to `ahead` items early."""
+    pool = ThreadPoolExecutor(threads, "prefetch")
+    pending: deque[Future[U]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(load, item))
+            if len(pending) > ahead * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,97 @@
+"""Copied into every logged model, where `mlflow.pyfunc` imports it. It must not need meshrun."""
+
+import base64
+import binascii
+import importlib
+import importlib.util
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mlflow.exceptions import MlflowException
+from mlflow.models import Model
+
+_BATCH = 16
+
+
+class Classifier:
+    def __init__(self, model: Any, card: dict[str, Any], decoding: Any) -> None:
+        self._model, self._card, self._decoding = model, card, decoding
+
+    def predict(self, inputs: Any, params: dict[str, Any] | None = None) -> Any:
+        """Class names for image files, as bytes or base64; probabilities for arrays of pixels."""
+        inputs, classes = np.asarray(inputs), self._card["classes"]
+        if inputs.ndim > 1 and not isinstance(inputs.flat[0], str | bytes):
+            return self._model.predict(self._as_pixels(inputs), verbose=0)
+        files, rows = inputs.ravel().tolist(), []
+        for start in range(0, len(files), _BATCH):
+            batch = [self._decode(*each) for each in enumerate(files[start:][:_BATCH], start)]
+            count = len(batch)
+            batch += batch[-1:] * ((1 << (count - 1).bit_length()) - count)  # each size compiles
+            rows += self._model.predict_on_batch(np.array(batch, np.float32))[:count].tolist()
+        labels = [classes[row.index(max(row))] for row in rows]
+        if not (params or {}).get("probabilities"):
+            return labels
+        return [
+            {"label": label, "probabilities": dict(zip(classes, row, strict=True))}
+            for label, row in zip(labels, rows, strict=True)
+        ]
+
+    def _as_pixels(self, inputs: Any) -> Any:
+        shape = tuple(self._card["image_shape"])
+        if inputs.shape[1:] != shape:
+            raise _refusal(f"each image should have the shape {shape}; got {inputs.shape[1:]}")
+        return inputs.astype(np.float32)
+
+    def _decode(self, index: int, file: Any) -> Any:
+        try:
+            if isinstance(file, str):
+                text = file.rpartition(";base64,")[2]  # a browser's data URL
+                file = base64.b64decode(text, altchars="-_" if {"-", "_"} & set(text) else None)
+            if not isinstance(file, bytes):
+                raise binascii.Error
+            return self._decoding.decode(file, self._card["image_shape"], self._card["resize"])[0]
+        except (self._decoding.UnreadableError, self._decoding.TooLargeError) as error:
+            raise _refusal(f"inputs[{index}]: {error}") from None
+        except ValueError:
+            raise _refusal(f"inputs[{index}] should be an image file in base64") from None
+
+    def get_raw_model(self) -> Any:
+        return self._model
+
+
+def _refusal(message: str) -> Exception:
+    return MlflowException.invalid_parameter_value(f"{message}.")  # type: ignore[no-any-return]
+
+
+def _own_objects(folder: Path) -> dict[str, Any]:
+    """The custom layers and functions of the user's own model."""
+    objects: dict[str, Any] = {}
+    for file in sorted(folder.rglob("*.py")):
+        if str(folder) not in sys.path:
+            sys.path.insert(0, str(folder))
+        name = ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
+        with suppress(Exception, SystemExit):  # Keras names a class that it then lacks
+            members = vars(importlib.import_module(name)).items()
+            objects |= {k: v for k, v in members if getattr(v, "__module__", None) == name}
+    return objects
+
+
+def _load_pyfunc(path: str) -> Classifier:
+    # Keras assumes TensorFlow, whether it is installed or not.
+    installed = (name for name in ("jax", "tensorflow", "torch") if importlib.util.find_spec(name))
+    os.environ.setdefault("KERAS_BACKEND", next(installed, "jax"))
+    if importlib.util.find_spec("torch_xla"):  # beside it, Keras fails to choose a device
+        os.environ.setdefault("KERAS_TORCH_DEVICE", "cpu")
+    import keras
+
+    data = Path(path).parent
+    # By its path, so that each model in a process decodes as it was trained to.
+    spec = importlib.util.spec_from_file_location("meshrun_decoding", data / "decoding.py")
+    assert spec and spec.loader
+    spec.loader.exec_module(decoding := importlib.util.module_from_spec(spec))
+    model = keras.saving.load_model(path, _own_objects(data / "code"), compile=False)
+    return Classifier(model, Model.load(data.parent).metadata or {}, decoding)
