@@ -9,7 +9,7 @@ KIND := $(or $(ACCELERATOR),$$(.venv/bin/python -m meshrun.hardware))
 EXTRA := $$(echo $(KIND) | sed -n 's/^tpu$$/--extra tpu/p; s/^gpu$$/--extra cuda/p')
 INSTALLED := .venv/.installed$(ACCELERATOR)
 
-.PHONY: help setup setup-all demo up test test-all lint verify bench bench-accuracy bench-engines
+.PHONY: help setup setup-all demo up test test-all lint verify bench bench-accuracy bench-engines bench-photos
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-16s %s\n", $$1, $$2}'
@@ -40,10 +40,14 @@ test: setup  ## The quick tests, with JAX alone
 	.venv/bin/pytest -n 2 --dist loadfile -m "not heavy"
 	@echo "Left to 'make test-all': other engines, verify and compare, installing from a wheel"
 	@echo "and from git, the demo, DVC reruns and remotes, cancelling in Prefect, loading from"
-	@echo "MLflow, its outages, and all of MNIST."
+	@echo "MLflow, its outages, all of MNIST, buckets, TFDS, pretrained weights and serving."
 
-test-all: setup-all  ## The tests that `make test` leaves out
-	.venv/bin/pytest -n 2 --dist loadfile -m heavy
+# A real S3 server for the tests of buckets, which are skipped without one.
+.venv-minio/bin/minio:
+	if command -v micromamba; then micromamba create -qy -p ./.venv-minio -c conda-forge minio-server; fi
+
+test-all: setup-all .venv-minio/bin/minio  ## The tests that `make test` leaves out
+	PATH="$$PATH:$(CURDIR)/.venv-minio/bin" .venv/bin/pytest -n 2 --dist loadfile -m heavy
 
 lint: setup  ## ruff, mypy and import-linter
 	.venv/bin/ruff check .
@@ -64,3 +68,7 @@ bench-accuracy: setup  ## Test accuracy of mnist on 5 seeds, and of mnist-sharde
 
 bench-engines: setup-all  ## Accuracy under Adam on each engine; mnist-tpu; resnet50-synthetic-small
 	.venv/bin/python -m benchmarks.engines
+
+bench-photos: setup-all  ## With PHOTOS=FOLDER: preparing, memory, `photos`, and cassava's recipe
+	.venv/bin/python -m benchmarks.preparing "$(PHOTOS)"
+	.venv/bin/python -m benchmarks.photos "$(PHOTOS)"

@@ -1,11 +1,12 @@
 """Keeps every test on this machine, and away from the developer's own servers."""
 
+import json
 import os
 
 import pytest
 from hypothesis import settings
 
-import meshrun  # noqa: F401 - switches third-party telemetry off
+import meshrun  # it switches third-party telemetry off
 from meshrun.config.workspace import Workspace
 from tests import workspaces
 
@@ -18,6 +19,7 @@ os.environ.update(
     KERAS_BACKEND="jax",
     JAX_PLATFORMS="cpu",
     CUDA_VISIBLE_DEVICES="",
+    AWS_EC2_METADATA_DISABLED="true",
     NO_GCE_CHECK="true",
     TPU_SKIP_MDS_QUERY="1",
     NO_PROXY="127.0.0.1",
@@ -34,6 +36,19 @@ def bare(tmp_path, monkeypatch):
     (tmp_path / "params.yaml").write_text(workspaces.PARAMS)
     monkeypatch.chdir(tmp_path)
     return Workspace(tmp_path)
+
+
+@pytest.fixture
+def prepare(bare):
+    """Prepare a data set with these keys in the bare workspace; by default the folder `photos`."""
+
+    def prepare(force=False, **keys):
+        keys = {"source": "folder", "path": "photos", "image_size": 8} | keys
+        keys = {key: value for key, value in keys.items() if value is not None}
+        bare.params.write_text(json.dumps({"datasets": {"own": keys}}))
+        return meshrun.prepare(meshrun.load_dataset("own"), force=force)
+
+    return prepare
 
 
 @pytest.fixture(scope="session")

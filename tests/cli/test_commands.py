@@ -34,6 +34,9 @@ HEAVY = {"jax", "keras", "mlflow", "prefect", "dvc", "matplotlib", "pandas", "sc
         ("compare mnist --vary epochs=0,-1", "none of the variants can run"),
         ("verify mnist --engines torch", "Did you mean 'torch_xla'"),
         ("verify mnist --devices two", "--devices"),
+        ("train mnist --set model=my_models:build", "there is no my_models.py"),
+        ("train mnist --set model=my_models.py:build", "should be module:function"),
+        ("restore 123", "no MLflow run id"),
         ("init .", "already has params.yaml"),
     ],
 )

@@ -24,6 +24,10 @@ def mistake(*arguments):
         ("model.width=wide", ["model.width", "'wide'"]),
         ("model.width=0", ["model.width", "from 1 to"]),
         ("model={name: sharded_cnn, dropout: 1}", ["model.dropout", "from 0 to 0.99"]),
+        ("model={name: resnet18, freeze: true}", ["model.freeze", "weights: imagenet"]),
+        ("model={name: resnet18, freeze: 1}", ["model.freeze", "true or false"]),
+        ("augment.flips=both", ["augment.flips", "Did you mean 'flip'"]),
+        ("class_weight=balance", ["class_weight", "'balanced'"]),
         ("seed=!!bool x", ["the value of seed", "not valid YAML"]),
         ("dataset=digit", ["experiments.mnist.dataset", "Did you mean 'digits'"]),
         ("engine=jacks", ["Did you mean 'jax'"]),
@@ -131,11 +135,13 @@ def test_every_shipped_experiment_loads():
 
 
 def test_the_reference_has_every_key():
-    from meshrun.config.experiment import KINDS, Experiment
+    from meshrun.config.experiment import KINDS, Augment, Experiment
     from meshrun.data.sources import SOURCES
     from meshrun.models import MODELS
 
     reference = (REPOSITORY / "docs/params.md").read_text()
     kinds = SOURCES | KINDS["optimizer"] | KINDS["schedule"]
-    keys = {key for section in [Experiment, *kinds.values()] for key in section.model_fields}
+    keys = {
+        key for section in [Experiment, Augment, *kinds.values()] for key in section.model_fields
+    }
     assert {word for word in {*keys, *kinds, *MODELS} if f"`{word}`" not in reference} == set()

@@ -19,7 +19,7 @@ def built(new_workspace):
 
 def test_repro_uses_data_from_another_door_and_then_does_nothing(built):
     shell, prepared, stages = built
-    assert stages == ["train@mnist", "evaluate@mnist"]
+    assert stages == ["watch@mnist", "train@mnist", "evaluate@mnist"]
     assert stages_run(shell) == []
     metrics = read(shell.root / "outputs/mnist/metrics.json")
     (folder,) = (shell.root / "runs").iterdir()
@@ -51,6 +51,7 @@ def test_a_data_set_outside_the_list_is_tracked_and_then_reused_by_a_stage(new_w
     shell = new_workspace()
     prepared = shell.json("prepare", "shapes")
     assert prepared["dvc_hash"] in (shell.root / "data/datasets/shapes.dvc").read_text()
+    assert "up to date" in shell.run("dvc", "status", "data/datasets/shapes.dvc").stdout
 
     shell.edit("repro: [mnist]", "repro: [mnist, tiny]")
     assert "already prepared" in shell.run("dvc", "repro", "prepare@tiny").stderr
@@ -75,7 +76,7 @@ def test_preparing_queues_behind_another_dvc_command(new_workspace):
             wait_for(lambda: "Waiting for another DVC command" in shell.background_log.read_text())
             holder.terminate()
             assert waiting.wait() == 0
-    assert stages_run(shell, "prepare@mnist") == []
+    assert stages_run(shell, "prepare@mnist") == ["watch@mnist"]
 
 
 @pytest.mark.heavy
@@ -94,7 +95,7 @@ def test_experiments_run_in_the_workspace_and_in_a_temporary_copy(new_workspace)
 def test_a_fresh_clone_pulls_a_listed_experiment_and_evaluates_it(new_workspace, tmp_path):
     shell = new_workspace()
     shell.edit("repro: [mnist]", "repro: [tiny]")
-    assert stages_run(shell) == ["prepare@tiny", "train@tiny", "evaluate@tiny"]
+    assert stages_run(shell) == ["watch@tiny", "prepare@tiny", "train@tiny", "evaluate@tiny"]
     assert "already prepared" in shell.run("meshrun", "prepare", "shapes").stderr
     shell.run("dvc", "remote", "add", "--default", "store", tmp_path / "remote")
     shell.run("dvc", "push")

@@ -92,7 +92,7 @@ import mlflow, numpy as np
 mlflow.set_tracking_uri("sqlite:///mlflow.db")
 uri = f"runs:/{sys.argv[1]}/model"
 model = mlflow.pyfunc.load_model(uri)
-assert model.metadata.signature.inputs.inputs[0].shape == (-1, 28, 28, 1)
+assert model.metadata.signature and model.metadata.metadata["image_shape"] == [28, 28, 1]
 images, labels = (np.load(f"data/experiments/mnist/test-{x}.npy") for x in ("images", "labels"))
 probabilities = model.predict(images.astype("float32"))
 assert np.allclose(probabilities.sum(1), 1, atol=1e-5)

@@ -14,6 +14,8 @@ from meshrun.sharding.plan import Layout
 LAYOUT = Layout("cpu", {"a": 2, "one": 1, "b": 2, "c": 2}, ["c", "one", "a"], 8)
 SPECS = [[None, None], ["b", None], [["c", "a"], "b"], ["one", ["b", "a"]]]
 VALUE = np.arange(64, dtype="float32").reshape(8, 8)
+AUGMENT = {"flip": "horizontal", "crop": 0.6}
+CLASS_WEIGHTS = np.array([0.5, 1, 2], "float32")
 OPTIMIZER = {"name": "adamw", "beta_1": 0.8, "beta_2": 0.9, "epsilon": 0.01, "weight_decay": 0.1}
 
 
@@ -24,7 +26,7 @@ def awkward_model():
 
     drop = layers.Dropout(0.3, name="drop")
     pixels = keras.Input((6, 6, 1))
-    x = layers.Rescaling(1 / 255)(pixels)
+    x = layers.RandomFlip(name="flip")(layers.Rescaling(1 / 255)(pixels))
     x = layers.Conv2D(4, 3, activity_regularizer="l2", kernel_regularizer="l1", name="conv")(x)
     x = drop(layers.BatchNormalization(name="norm")(drop(x)))
     x = layers.Flatten()(layers.BatchNormalization(trainable=False, name="frozen")(x))
@@ -55,7 +57,9 @@ def main(name, output):
     notes = {"batch": held(engine.feed(VALUE, LAYOUT.batch_spec)), "losses": [], "compiled": []}
     notes["tiles"] = [held(engine.place(VALUE, spec)) for spec in SPECS if sharding]
     with building.unallocated():
-        model = DerivedModel(awkward_model(), None, engine.mean_over_replicas, engine.fused)
+        model = DerivedModel(
+            awkward_model(), None, engine.mean_over_replicas, engine.fused, AUGMENT
+        )
 
     def place(variable, factor=1):
         spec = SPECS[2] if sharding and variable.path == "hidden/kernel" else []
@@ -73,7 +77,7 @@ def main(name, output):
         clock = Clock._make(engine.feed(value, []) for value in scalars)
         if step is None:
             step = engine.compile_step(
-                ClassifierProgram(model, OPTIMIZER, 0.1), state, batch, clock
+                ClassifierProgram(model, OPTIMIZER, 0.1, CLASS_WEIGHTS), state, batch, clock
             )
             forward = engine.compile_forward(
                 lambda ours, others, inputs: model.predict(ours, others, *inputs), state, batch[:1]

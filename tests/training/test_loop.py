@@ -8,16 +8,10 @@ import pytest
 
 import meshrun
 from meshrun.engines.jax import JaxEngine
-from meshrun.files import write_json
 from meshrun.models import building
 from meshrun.models.initial import initial_value
-from meshrun.pipeline.planning import fitting_layouts
-from meshrun.pipeline.provenance import describe_run
-from meshrun.sharding import rules
-from meshrun.sharding.plan import Variable
 from meshrun.training.batches import Epoch
-from meshrun.training.loop import Trainer
-from meshrun.training.run_folder import RunFolder
+from tests.training.in_process import train_here
 from tests.workspaces import PARAMS, events
 
 TWO_D = (
@@ -45,17 +39,7 @@ def train(workspace, data, tmp_path_factory):
     @functools.cache
     def train(*overrides, engine=JaxEngine):
         job = meshrun.load("tiny", ["epochs=3", *overrides], workspace)
-        hardware, config = meshrun.detect_hardware(), job.config
-        variables = [
-            Variable(**v) for v in building.describe(config.model, data.image_shape, 3)["variables"]
-        ]
-        layouts = fitting_layouts(job, hardware)
-        plan = rules.resolve(layouts, config.sharding, variables, config.optimizer.slots)
-        folder = RunFolder(tmp_path_factory.mktemp("run"))
-        write_json(folder.plan, plan.to_json())
-        write_json(folder.record, describe_run(job, data, hardware, plan, {}))
-        Trainer(engine(plan), folder, data).train()
-        return folder.path
+        return train_here(job, data, tmp_path_factory.mktemp("run"), engine)
 
     return train
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from meshrun.data.prepared import Split
-from meshrun.training.batches import Epoch, prefetched
+from meshrun.threads import prefetched
+from meshrun.training.batches import Epoch
 from meshrun.training.events import EventLog
 from meshrun.training.meter import DeviceRates, Meter
 from meshrun.training.schedule import rate_factor

@@ -12,7 +12,7 @@ _BATCH_BYTES, _BATCH_SECONDS = 2**23, 5  # the most that waits to be written
 
 
 class Cache:
-    """For one thread. Processes may share the file, which each locks only to write a batch."""
+    """For one thread at a time. Processes may share the file: each locks it only to write."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
@@ -48,7 +48,7 @@ class Cache:
 def open_cache(path: Path) -> Iterator[Cache]:
     """What was put in is kept even if the block fails, so interrupted work is not done again."""
     try:
-        with closing(sqlite3.connect(path, timeout=600)) as database:
+        with closing(sqlite3.connect(path, timeout=600, check_same_thread=False)) as database:
             database.execute("PRAGMA page_size = 32768")
             database.execute("CREATE TABLE IF NOT EXISTS cache (key TEXT PRIMARY KEY, value BLOB)")
             cache = Cache(database)

@@ -59,7 +59,7 @@ def decode(file: bytes, shape: Sequence[int], resize: str) -> Decoded:
             image.draft(None, (max(shape[:2]),) * 2)
         image.load()
         plain = _plain(image)
-        if turn := _UPRIGHT.get(_orientation(image)):
+        if (turn := _UPRIGHT.get(_orientation(image))) is not None:
             plain = plain.transpose(turn)
         content = _jpeg_content(file) if is_jpeg else _content(plain)
         return Decoded(_fit(plain, shape, resize), content)

@@ -5,11 +5,12 @@ import json
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,7 @@ from meshrun.data.storage.remote import RemoteFile
 from meshrun.errors import InputError, TransientError
 from meshrun.threads import prefetched
 
+T = TypeVar("T")
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _REMOTE_READERS = 16
 _DECODERS = threading.Semaphore(_CORES)
@@ -41,9 +43,16 @@ def threads_for(files: Sequence[File]) -> int:
     return max(_CORES, _REMOTE_READERS) if files and isinstance(files[0], RemoteFile) else _CORES
 
 
+def _in_threads(look: Callable[[File], T], files: Sequence[File]) -> Iterator[T]:
+    """A few files a task, because handing one over costs as much as hashing a small photo."""
+    batches = (files[start : start + 32] for start in range(0, len(files), 32))
+    done = prefetched(lambda batch: list(map(look, batch)), batches, threads=threads_for(files))
+    return chain.from_iterable(done)
+
+
 def sort_out(files: Sequence[File]) -> tuple[list[File], list[Skipped]]:
     """The images, and the other files."""
-    verdicts = prefetched(File.is_image, files, threads=threads_for(files))
+    verdicts = _in_threads(File.is_image, files)
     others = {file.name for file, is_image in zip(files, verdicts, strict=True) if not is_image}
     images = [file for file in files if file.name not in others]
     return images, [Skipped(name, "it is no image") for name in sorted(others)]
@@ -56,7 +65,7 @@ def identities(files: Sequence[File], workspace: Workspace) -> list[str]:
             file.identity or (cache.get(file.stamp or "") or b"").decode() or "" for file in files
         ]
         unknown = [at for at, identity in enumerate(known) if not identity]
-        digests = prefetched(lambda at: _digest(files[at]), unknown, threads=threads_for(files))
+        digests = _in_threads(_digest, [files[at] for at in unknown])
         for at, known[at] in zip(unknown, digests, strict=True):
             if (stamp := files[at].stamp) and not known[at].startswith(_UNREADABLE):
                 cache[stamp] = known[at].encode()
@@ -67,7 +76,7 @@ def _digest(file: File) -> str:
     try:
         with file.opened() as stream:
             digest = hashlib.sha256()
-            while chunk := stream.read(2**20):
+            while chunk := stream.read(2**16):
                 digest.update(chunk)
         return digest.hexdigest()
     except OSError as error:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -27,13 +27,12 @@ class Split(NamedTuple):
     labels: NDArray[np.int32]
 
 
-def checksums(path: Path) -> dict[str, str]:
+def checksums(chunks: Iterable[bytes]) -> dict[str, str]:
     """SHA-256 for meshrun, and MD5 for DVC, from one reading."""
     digests = {name: hashlib.new(name, usedforsecurity=False) for name in ("sha256", "md5")}
-    with path.open("rb") as stream:
-        while chunk := stream.read(2**20):
-            for digest in digests.values():
-                digest.update(chunk)
+    for chunk in chunks:
+        for digest in digests.values():
+            digest.update(chunk)
     return {name: digest.hexdigest() for name, digest in digests.items()}
 
 
@@ -87,7 +86,9 @@ class PreparedData:
     def dvc_listing(self) -> list[dict[str, str]]:
         """The files, as DVC lists a folder."""
         documents = [name for name in (MANIFEST, ORIGIN) if (self.folder / name).exists()]
-        files = self.manifest["files"] | {name: checksums(self.folder / name) for name in documents}
+        files = self.manifest["files"] | {
+            name: checksums([(self.folder / name).read_bytes()]) for name in documents
+        }
         return [{"md5": files[name]["md5"], "relpath": name} for name in sorted(files)]
 
     @property

@@ -16,15 +16,14 @@ def as_graph(built: Any, image_shape: Sequence[int]) -> keras.Model:
     """A functional model, from any kind."""
     if not isinstance(built, keras.Model):
         raise InputError(f"model: the builder should return a Keras model; got {built!r:.80}.")
-    if not isinstance(built, keras.Function):
-        pixels = keras.Input(tuple(image_shape), name="pixels")
-        logits = pixels
-        for layer in built.layers if type(built) is keras.Sequential else [built]:
-            logits = layer(logits)
-        built = keras.Model(
-            pixels, logits, name=built.name + "_" * (type(built) is not keras.Sequential)
-        )
-    return built
+    if isinstance(built, keras.Function):
+        return built
+    if type(built) is keras.Sequential and built.built:
+        return keras.Model(built.inputs[0], built.outputs[0], name=built.name)
+    logits = pixels = keras.Input(tuple(image_shape), name="pixels")
+    for layer in built.layers if type(built) is keras.Sequential else [built]:
+        logits = layer(logits)
+    return keras.Model(pixels, logits, name="classifier")
 
 
 def check(model: keras.Model, image_shape: Sequence[int], classes: int) -> None:

@@ -14,6 +14,7 @@ from meshrun.config.workspace import Workspace
 from meshrun.data.prepared import PreparedData
 from meshrun.errors import InputError, TransientError
 from meshrun.files import remove
+from meshrun.pipeline import dvc_cache
 from meshrun.progress import log
 
 _QUEUE_SECONDS = 600
@@ -48,6 +49,8 @@ def record(workspace: Workspace, data: PreparedData, stage: str | None, *, new: 
     deadline, waiting = time.monotonic() + _QUEUE_SECONDS, False
     with FileLock(workspace.state("dvc.lock")):
         while new or data.dvc_hash not in _recorded(root, stage, pointer):
+            if not stage and dvc_cache.add(root, data, pointer):
+                return
             if not stage and not pointer.exists():
                 # `dvc add` would do the same, but only while every stage of dvc.yaml is sound.
                 pointer.write_text(f"outs:\n- path: '{data.folder.name}'\n  hash: md5\n")

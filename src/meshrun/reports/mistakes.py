@@ -51,10 +51,11 @@ def report_mistakes(folder: RunFolder, data: PreparedData) -> None:
     write_json(folder.path / "mistakes.json", {"version": FORMAT, "mistakes": mistakes})
 
     def name(index: int) -> str:
-        return drawable(classes[index], index, 13)
+        return drawable(classes[index], index, 18)
 
     captions = [
-        f"said {name(predicted[at])} ({confidence[at]:.0%})\nis {name(label[at])}" for at in worst
+        f"is {name(label[at])}\nsaid {name(predicted[at])}\n{confidence[at]:.0%} sure"
+        for at in worst
     ]
     title = (
         f"The most confident of {len(wrong):,} mistakes on {len(label):,} test images"
@@ -91,7 +92,7 @@ def _draw_confusion(counts: Counter[tuple[int, int]], classes: list[str], path: 
 
 def _draw_sheet(images: NDArray[np.uint8], captions: list[str], title: str, path: Path) -> None:
     rows = math.ceil(len(images) / _COLUMNS)
-    with canvas(path, 1.4 * _COLUMNS, 0.5 + 1.65 * rows) as figure:
+    with canvas(path, 1.4 * _COLUMNS, 0.5 + 1.8 * rows) as figure:
         figure.suptitle(title, size=11)
         for place, (image, caption) in enumerate(zip(images, captions, strict=True), start=1):
             axes = figure.add_subplot(rows, _COLUMNS, place)

@@ -121,7 +121,10 @@ def main(request_path: str, reply_path: str) -> None:
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         reply = {"error": f"{type(error).__name__}: {error}", "unexpected": True}
-        if mistake := own.explain(error):
+        mistake = own.explain(error)
+        if own.folder and request["job"] == "describe":  # it runs nothing but the user's model
+            mistake = mistake or f"model: {type(error).__name__}: {own.plain(error)}"
+        if mistake:
             reply = {"error": mistake, "exit_status": InputError.exit_status}
     write_json(Path(reply_path), reply)
 

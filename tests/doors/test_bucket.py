@@ -1,0 +1,96 @@
+"""Photos in a bucket of a real S3 server, which is the DVC remote too."""
+
+import shutil
+
+import pytest
+
+from meshrun.services.servers import answers, free_port
+from tests.photos import album, write
+from tests.workspaces import Shell, wait_for
+
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.skipif(not shutil.which("minio"), reason="MinIO's server is not on the PATH"),
+]
+
+PARAMS = """\
+# A comment to keep.
+repro: []
+datasets:
+  own: {source: folder, path: "s3://photos/all pets/", image_size: 12}
+  zipped: {source: folder, path: "s3://photos/pets.zip", image_size: 12}
+  listed: {source: csv, path: "s3://photos/labels.csv", image_size: 12}
+  local: {source: folder, path: pets, image_size: 12}
+  absent: {source: folder, path: "s3://photos/none"}
+experiments:
+  own: {dataset: own, model: {name: compact_cnn, width: 2}, batch_size_per_device: 8, epochs: 2}
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    import s3fs
+
+    folder, address = tmp_path_factory.mktemp("minio"), f"127.0.0.1:{free_port()}"
+    url, user, password = f"http://{address}", "tester", "a-test-password"
+    settings = {"ROOT_USER": user, "ROOT_PASSWORD": password, "UPDATE": "off", "BROWSER": "off"}
+    shell = Shell(folder, **{f"MINIO_{key}": value for key, value in settings.items()})
+    command = ["minio", "server", "--quiet", "--address", address, "--certs-dir", "certs", "disk"]
+    with shell.start(*command):
+        wait_for(lambda: answers(f"{url}/minio/health/cluster"), 60)
+        bucket = s3fs.S3FileSystem(key=user, secret=password, endpoint_url=url)
+        bucket.mkdir("photos")
+        bucket.mkdir("remote")
+        yield (
+            bucket,
+            {"AWS_ENDPOINT_URL": url, "AWS_ACCESS_KEY_ID": user, "AWS_SECRET_ACCESS_KEY": password},
+        )
+
+
+@pytest.fixture(scope="module")
+def shell(new_workspace, server):
+    shell, files = new_workspace(PARAMS), album(classes=["cat", "猫 [1]"])
+    bucket, shell.env = server
+    for name, content in (files | {"cat/.DS_Store": b"0"}).items():
+        bucket.pipe_file(f"photos/all pets/{name}", content)
+    archive = shutil.make_archive(shell.root / "pets", "zip", write(shell.root / "pets", files))
+    bucket.put_file(archive, "photos/pets.zip")
+    rows = "".join(f"all pets/{name},{name.split('/')[0]}\n" for name in files)
+    bucket.pipe_file("photos/labels.csv", f"path,label\n{rows}".encode())
+    return shell
+
+
+def test_a_folder_an_archive_and_a_table_in_a_bucket_give_what_the_disk_does(shell):
+    prepared = [shell.json("prepare", name) for name in ("local", "own", "zipped", "listed")]
+    assert len({each["fingerprint"] for each in prepared}) == 1
+    assert "does not exist" in shell.run("meshrun", "prepare", "absent", status=2).stderr
+    refused = shell.run("meshrun", "prepare", "own", status=2, AWS_SECRET_ACCESS_KEY="wrong")
+    assert "credentials" in refused.stderr
+
+
+def test_a_clone_the_remote_and_a_run_id_bring_a_run_back(shell, server, tmp_path):
+    shell.run("dvc", "remote", "add", "--default", "store", "s3://remote/dvc")
+    first = shell.json("train", "own", "--set=optimizer.learning_rate=3e-3", "--set=seed=4")
+    shell.run("dvc", "push")
+    server[0].rm_file("photos/all pets/cat/0.jpeg")
+    for name, content in album(range(30, 35), ["cat"]).items():
+        server[0].pipe_file(f"photos/all pets/{name}", content)
+    changed = shell.json("prepare", "own")
+    assert (changed["decoded"], sum(changed["splits"].values())) == (5, 44)
+    shell.run("git", "add", "data", ".dvc")
+    shell.run("git", "commit", "--message=New photos")
+    shell.run("git", "clone", ".", tmp_path / "clone")
+
+    store = f"sqlite:///{shell.root}/mlflow.db"
+    clone = Shell(tmp_path / "clone", **shell.env)
+    assert "MLFLOW_TRACKING_URI" in clone.run("meshrun", "restore", "0" * 32, status=2).stderr
+    restored = clone.json("restore", first["mlflow_run_id"], MLFLOW_TRACKING_URI=store)
+    tags = shell.mlflow().get_run(first["mlflow_run_id"]).data.tags
+    assert restored["data"]["fingerprint"] == tags["data_fingerprint"] != changed["fingerprint"]
+    assert "-" not in {line[:1] for line in clone.run("git", "diff").stdout.splitlines()[4:]}
+    assert clone.json("train", restored["name"])["weights_sha256"] == first["weights_sha256"]
+
+    unpushed = f"datasets: {{new: {{source: dvc, hash: {changed['dvc_hash']}}}}}"
+    (clone.root / "params.yaml").write_text(unpushed)
+    assert "never pushed" in clone.run("meshrun", "prepare", "new", status=2).stderr
+    assert not list(clone.root.glob("data/datasets/new*"))

@@ -1,0 +1,141 @@
+"""A user's own model: what it may be, and how its mistakes are told."""
+
+import sys
+import textwrap
+
+import keras
+import numpy as np
+import pytest
+
+from meshrun import InputError
+from meshrun.models import building, code, own
+from meshrun.models.derived import DerivedModel
+from meshrun.models.initial import initial_value
+from tests.photos import write
+
+TOP = """\
+import keras
+from keras import layers
+
+class Gain(layers.Layer):
+    def build(self, shape):
+        self.gain = self.add_weight((), "ones", name="gain")
+    def call(self, x):
+        return x * self.gain
+
+class Net(keras.Model):
+    def __init__(self, classes, **kwargs):
+        super().__init__(**kwargs)
+        self.classes, self.flat, self.out = classes, layers.Flatten(), layers.Dense(classes)
+    def call(self, x):
+        return self.out(self.flat(x))
+    def get_config(self):
+        return super().get_config() | {"classes": self.classes}
+
+def halve(x):
+    return x / 2
+
+def stack(shape, *more):
+    return keras.Sequential([keras.Input(shape), layers.Flatten(), *more])
+
+def build(shape, classes):
+"""
+MODEL = {"name": "my_models:build"}
+
+
+@pytest.fixture
+def define(tmp_path, monkeypatch, mesh_of_eight):
+    monkeypatch.setattr(own, "folder", tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    yield lambda body: (tmp_path / "my_models.py").write_text(TOP + textwrap.indent(body, "    "))
+    sys.modules.pop("my_models", None)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return stack(shape, Gain(), layers.Lambda(halve), layers.Dense(classes, None, True, 'orthogonal'))",
+        "return keras.Sequential([layers.RandomFlip(), layers.Flatten(), layers.Dense(classes)])",
+        "return Net(classes)",
+        "x = keras.Input(shape)\nreturn keras.Model(x, Net(classes)(Gain()(x)))",
+    ],
+)
+def test_any_kind_of_model_is_saved_and_loaded_as_it_computes(define, tmp_path, body):
+    define(body)
+    building.describe(MODEL, (4, 4, 1), 3)
+    model = building.build(MODEL, (4, 4, 1), 3)
+    weights = {variable.path: initial_value(variable, 0) for variable in model.weights}
+    images = np.arange(32, dtype="float32").reshape(2, 4, 4, 1) / 32
+
+    def outputs(model, weights):
+        derived = DerivedModel(model)
+        return derived.predict([weights[v.path] for v in derived.trainable], [], images)
+
+    building.save(building.build(MODEL, (4, 4, 1), 3), weights, tmp_path / "model.keras")
+    loaded = outputs(*building.load(tmp_path / "model.keras"))
+    np.testing.assert_allclose(loaded, keras.ops.softmax(outputs(model, weights)), atol=1e-6)
+
+
+def test_weights_that_the_builder_loads_are_the_initial_ones(define, tmp_path):
+    donor = keras.Sequential(
+        [keras.Input((4, 4, 1)), keras.layers.Flatten(), keras.layers.Dense(3)]
+    )
+    donor.save_weights(file := tmp_path / "donor.weights.h5")
+    define(
+        f"model = stack(shape, layers.Dense(3))\nmodel.load_weights({str(file)!r})\nreturn model"
+    )
+    kernel = building.build(MODEL, (4, 4, 1), 3).weights[0]
+    assert (initial_value(kernel, 0) == donor.get_weights()[0]).all()
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("return None", "should return a Keras model"),
+        ("return stack(shape, layers.Dense(10))", r"should give \(None, 3\)"),
+        ("return stack((28, 28, 1), layers.Dense(3))", "Use input_shape"),
+        ("return stack(shape, layers.Dense(3, 'softmax'))", "Remove the softmax"),
+        ("return stack(shape, layers.Lambda(lambda x: x), layers.Dense(3))", "Python lambda"),
+        ("return stack(shape, layers.GaussianNoise(0.1), layers.Dense(3))", "random layer"),
+        (
+            "class Inner(Gain): pass\nreturn stack(shape, Inner(), layers.Dense(3))",
+            "top of a module",
+        ),
+    ],
+)
+def test_a_model_that_would_fail_later_is_refused_at_once(define, body, message):
+    define(body)
+    with pytest.raises(InputError, match=message):
+        building.describe(MODEL, (4, 4, 1), 3)
+
+
+def test_a_wrong_function_or_argument_is_named(define):
+    define("pass")
+    with pytest.raises(InputError, match="Did you mean 'build'"):
+        building.describe({"name": "my_models:biuld"}, (4, 4, 1), 3)
+    with pytest.raises(InputError, match="unexpected keyword argument 'width'"):
+        building.describe(MODEL | {"width": 2}, (4, 4, 1), 3)
+
+
+def test_an_error_inside_keras_is_told_with_the_users_line(define):
+    define("return layers.Dense(-classes)")
+    with pytest.raises(ValueError) as caught:
+        building.describe(MODEL, (4, 4, 1), 3)
+    assert own.explain(caught.value).endswith(
+        "my_models.py, line 26, in build\n    return layers.Dense(-classes)"
+    )
+
+
+def test_the_code_of_a_model_is_all_that_it_imports_from_the_workspace(tmp_path):
+    files = {
+        "nets/__init__.py": b"",
+        "nets/big.py": b"\xef\xbb\xbfimport keras\r\nfrom . import parts\r\n",
+        "nets/parts.py": b"def f():\n    from blocks import block\n",
+        "blocks.py": b"import nets.big\n",
+    }
+    write(tmp_path, files | {"nets/unused.py": b"", "notes.py": b"("})
+    assert code.code_of("nets.big:build", tmp_path) == files
+    write(tmp_path, {"blocks.py": b"x = 1\ndef block(:\n"})
+    with pytest.raises(InputError, match=r"blocks.py, line 2\n +def block\(:"):
+        code.code_of("nets.big:build", tmp_path)
