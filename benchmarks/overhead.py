@@ -1,36 +1,15 @@
 """What `meshrun train mnist` costs beside its work, and how soon the CLI answers. Linux only."""
 
-import json
 import subprocess
 import time
-from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from benchmarks import harness
 from meshrun.training.run_folder import RunFolder
 
 
-def anonymous_bytes(root: psutil.Process) -> int:
-    total = 0
-    with suppress(psutil.NoSuchProcess):
-        for process in [root, *root.children(recursive=True)]:
-            with suppress(OSError, IndexError):  # it has just ended
-                status = Path(f"/proc/{process.pid}/status").read_text()
-                total += int(status.split("RssAnon:")[1].split()[0]) * 1024
-    return total
-
-
 def measure_train(root: Path, label: str) -> None:
-    started, peak = time.perf_counter(), 0
-    command = [*harness.MESHRUN, "train", "mnist", "--json"]
-    with psutil.Popen(command, cwd=root, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
-        while run.poll() is None:
-            peak = max(peak, anonymous_bytes(run))
-            time.sleep(0.1)
-        result = json.load(run.stdout)
-    wall = time.perf_counter() - started
+    result, wall, peak = harness.measured(root, "train", "mnist")
     events = [event for event, _ in RunFolder(Path(result["run_dir"])).events.since(0)]
     scoring = sum(e.get("validation_seconds", 0) + e.get("test_seconds", 0) for e in events)
     work = result["compile_seconds"] + result["train_seconds"] + scoring

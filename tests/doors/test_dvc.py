@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from meshrun.pipeline import scaffold
 from tests.workspaces import Shell, read, wait_for
 
 
@@ -47,11 +48,14 @@ def test_a_new_learning_rate_reruns_no_data_stage_and_shows_in_metrics_and_plots
     assert all(name in page for name in ("loss.json", "accuracy.json", "confusion.json"))
 
 
-def test_a_data_set_outside_the_list_is_tracked_and_then_reused_by_a_stage(new_workspace):
+def test_a_data_set_outside_the_list_is_tracked_and_then_reused_by_a_stage(new_workspace, tmp_path):
     shell = new_workspace()
+    shell.edit("/data/datasets/*/\n", "/data/datasets/*\n!/data/datasets/*.dvc\n", ".gitignore")
     prepared = shell.json("prepare", "shapes")
+    assert (shell.root / ".gitignore").read_text() == scaffold.GITIGNORE
     assert prepared["dvc_hash"] in (shell.root / "data/datasets/shapes.dvc").read_text()
-    assert "up to date" in shell.run("dvc", "status", "data/datasets/shapes.dvc").stdout
+    shell.run("dvc", "config", "remote.store.url", tmp_path)
+    assert "8 files pushed" in shell.run("dvc", "push", "--remote=store").stdout
 
     shell.edit("repro: [mnist]", "repro: [mnist, tiny]")
     assert "already prepared" in shell.run("dvc", "repro", "prepare@tiny").stderr

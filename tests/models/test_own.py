@@ -55,7 +55,8 @@ def define(tmp_path, monkeypatch, mesh_of_eight):
 @pytest.mark.parametrize(
     "body",
     [
-        "return stack(shape, Gain(), layers.Lambda(halve), layers.Dense(classes, None, True, 'orthogonal'))",
+        "return stack(shape, Gain(), layers.Lambda(halve), layers.Dense(classes))",
+        "return stack(shape, layers.Dense(classes, kernel_initializer='orthogonal'))",
         "return keras.Sequential([layers.RandomFlip(), layers.Flatten(), layers.Dense(classes)])",
         "return Net(classes)",
         "x = keras.Input(shape)\nreturn keras.Model(x, Net(classes)(Gain()(x)))",
@@ -69,12 +70,13 @@ def test_any_kind_of_model_is_saved_and_loaded_as_it_computes(define, tmp_path, 
     images = np.arange(32, dtype="float32").reshape(2, 4, 4, 1) / 32
 
     def outputs(model, weights):
-        derived = DerivedModel(model)
-        return derived.predict([weights[v.path] for v in derived.trainable], [], images)
+        return DerivedModel(model).predict(weights, [], images)
 
     building.save(building.build(MODEL, (4, 4, 1), 3), weights, tmp_path / "model.keras")
     loaded = outputs(*building.load(tmp_path / "model.keras"))
-    np.testing.assert_allclose(loaded, keras.ops.softmax(outputs(model, weights)), atol=1e-6)
+    np.testing.assert_allclose(
+        loaded, keras.ops.softmax(outputs(model, weights.values())), atol=1e-6
+    )
 
 
 def test_weights_that_the_builder_loads_are_the_initial_ones(define, tmp_path):

@@ -19,7 +19,8 @@ pytestmark = pytest.mark.heavy
 
 PARAMS = """\
 datasets: {d: {source: synthetic, image_size: 75, channels: 3, examples: 50, test_examples: 10}}
-experiments: {e: {dataset: d, batch_size: 8, model: {name: resnet18, weights: imagenet, freeze: true}}}
+experiments:
+  e: {dataset: d, batch_size: 8, model: {name: resnet18, weights: imagenet, freeze: true}}
 """
 TIMM = """
 import sys, json, numpy as np, timm, torch

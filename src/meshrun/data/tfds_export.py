@@ -13,7 +13,7 @@ from typing import Any
 
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core import registered, visibility
-from tensorflow_datasets.core.download import download_manager, downloader
+from tensorflow_datasets.core.download import download_manager, util
 from tensorflow_datasets.core.utils import gcs_utils
 
 from meshrun.data.examples import split_named
@@ -121,7 +121,7 @@ def main(request: str, reply: str) -> None:
                 "Replace it; or, if it is your own, set `verify_checksums: false`."
             )
         of_network = type(error).__module__.startswith(("requests", "urllib"))
-        transient = of_network or isinstance(error, downloader.DownloadError | ConnectionError)
+        transient = of_network or isinstance(error, util.DownloadError | ConnectionError)
         answer = {"error": message, "transient": transient}
     write_json(Path(reply), answer)
 

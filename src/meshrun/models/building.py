@@ -87,8 +87,8 @@ def describe(model: Mapping[str, Any], image_shape: Sequence[int], classes: int)
     return {"variables": variables, "activation_bytes": 4 * values}
 
 
-def load(path: Path) -> tuple[keras.Model, dict[str, NDArray[Any]]]:
-    """A saved model, unallocated, and its weights by path.
+def load(path: Path) -> tuple[keras.Model, list[NDArray[Any]]]:
+    """A saved model, unallocated, and the values of its weights.
 
     A plain load would first spend seconds compiling random values that it then overwrites.
     """
@@ -100,8 +100,7 @@ def load(path: Path) -> tuple[keras.Model, dict[str, NDArray[Any]]]:
         if failed_imports:
             raise failed_imports[0] from None
         raise InputError(f"cannot load {path}: {own.plain(error):.400}") from None
-    values = {variable.path: scope.get_current_value(variable) for variable in model.weights}
-    return model, {name: keras.ops.convert_to_numpy(value) for name, value in values.items()}
+    return model, [keras.ops.convert_to_numpy(scope.get_current_value(v)) for v in model.weights]
 
 
 def save(model: keras.Model, weights: Mapping[str, NDArray[Any]], path: Path) -> None:

@@ -1,5 +1,6 @@
 """Record prepared data in DVC, as `dvc repro` or `dvc add` would have, and get it back."""
 
+import re
 import subprocess
 import sys
 import time
@@ -13,7 +14,7 @@ from meshrun.config import yaml_text
 from meshrun.config.workspace import Workspace
 from meshrun.data.prepared import PreparedData
 from meshrun.errors import InputError, TransientError
-from meshrun.files import remove
+from meshrun.files import atomic, remove
 from meshrun.pipeline import dvc_cache
 from meshrun.progress import log
 
@@ -46,6 +47,7 @@ def record(workspace: Workspace, data: PreparedData, stage: str | None, *, new: 
         log.warning("DVC does not keep this data: run `git init` and `dvc init` in %s.", root)
         return
     pointer = data.folder.with_name(f"{data.folder.name}.dvc")
+    _uncover_pointers(root)
     deadline, waiting = time.monotonic() + _QUEUE_SECONDS, False
     with FileLock(workspace.state("dvc.lock")):
         while new or data.dvc_hash not in _recorded(root, stage, pointer):
@@ -93,6 +95,18 @@ def fetch(workspace: Workspace, digest: str, folder: Path) -> None:
                 f"`meshrun restore` and then `dvc push` in the workspace that trained on it."
                 f"\n{error}"
             ) from None
+
+
+def _uncover_pointers(root: Path) -> None:
+    """Under these lines of some workspaces, DVC skips the folder, and pushes none of its data."""
+    hiding, file = (
+        rb"(?m)^/data/datasets/\*(\r?\n)!/data/datasets/\*\.dvc\r?\n",
+        root / ".gitignore",
+    )
+    if file.exists() and re.search(hiding, text := file.read_bytes()):
+        with atomic(file) as draft:
+            draft.write_bytes(re.sub(hiding, rb"/data/datasets/*/\1", text))
+        log.info("Mended .gitignore, which hid data/datasets/*.dvc from DVC. Commit it.")
 
 
 def _is_set_up(root: Path) -> bool:

@@ -20,8 +20,7 @@ GITIGNORE = """\
 /prefect.toml
 /dvc_plots/
 /data/experiments/
-/data/datasets/*
-!/data/datasets/*.dvc
+/data/datasets/*/
 /outputs/*/*
 !/outputs/*/metrics.json
 .venv*/

@@ -1,7 +1,8 @@
 """Run the saved model: what is reported is what is shipped."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,14 @@ from meshrun.engines.interface import Engine, State
 from meshrun.files import atomic
 from meshrun.models import building
 from meshrun.models.derived import DerivedModel
-from meshrun.sharding.plan import Layout
-from meshrun.training.placement import Placement
+from meshrun.sharding.plan import Layout, PlacedVariable
 from meshrun.training.run_folder import FORMAT, RunFolder
 from meshrun.training.scoring import Images, Scorer
 
 
 def evaluate(engine: Engine, folder: RunFolder, data: PreparedData) -> dict[str, float]:
     plan, test = folder.read_plan(), data.split("test")
-    saved, weights = building.load(folder.model)
-    model = DerivedModel(saved)
-    state = Placement(engine, plan, model).place(lambda variable: weights[variable.path])
+    model, state = _placed(engine, folder.model, plan.variables)
 
     started = time.perf_counter()
     batches = [
@@ -46,11 +44,22 @@ def evaluate(engine: Engine, folder: RunFolder, data: PreparedData) -> dict[str,
 def probabilities(
     engine: Engine, layout: Layout, file: Path, images: Images
 ) -> Iterator[NDArray[Any]]:
-    """With the whole model on every device, so that it needs no plan."""
-    saved, weights = building.load(file)
-    model = DerivedModel(saved)
-    state = State._make(
-        [engine.place(weights[variable.path], []) for variable in variables]
-        for variables in (model.trainable, model.non_trainable, [])
-    )
+    model, state = _placed(engine, file, [])
     return Scorer(engine, layout, model, state, images).outputs(state)
+
+
+def _placed(
+    engine: Engine, file: Path, planned: Sequence[PlacedVariable]
+) -> tuple[DerivedModel, State]:
+    """As planned, or else whole. By position: Keras may give a loaded variable another path."""
+    saved, values = building.load(file)
+    specs = [
+        p.spec if p.shape == list(x.shape) else [] for p, x in zip(planned, values, strict=False)
+    ]
+    arrays = {
+        id(variable): engine.place(value, spec or [])
+        for variable, value, spec in zip_longest(saved.weights, values, specs)
+    }
+    model = DerivedModel(saved)
+    kinds = (model.trainable, model.non_trainable, [])
+    return model, State._make([arrays[id(variable)] for variable in kind] for kind in kinds)
