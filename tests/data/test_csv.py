@@ -46,6 +46,8 @@ def test_a_table_as_spreadsheets_save_it_gives_the_same_data(read):
         "order": table(
             [(s, "x", c, p) for p, c, s in ROWS[::-1]], ["split", "note", "label", "path"]
         ),
+        "another heading": table(header=["path", "label", "partition"]),
+        "notes": table([(*row, '"two\nlines"') for row in ROWS], ["path", "label", "split", "set"]),
         "no header": table(header=()),
         "joined": table(ROWS[:9]) + table(ROWS[7:]),
         "blank means train": table([(p, c, s.replace("train", "")) for p, c, s in ROWS]),
@@ -71,6 +73,14 @@ def test_a_group_follows_its_member_into_a_given_split(read):
         assert list(splits.values()).count("test") == 6
 
 
+def test_without_the_images_prepared_data_stands_in_only_for_an_unchanged_table(bare, read):
+    before = read(table())
+    (bare.root / "set/images").rename(bare.root / "away")
+    assert read(table()) == before
+    with pytest.raises(InputError, match="none of the images"):
+        read(table().replace(",café,", ",tea,"))
+
+
 def test_missing_files_and_labels_are_listed(read):
     data = read(table([*ROWS[1:], (ROWS[0][0], "", ""), ("images/gone.jpg", "café", "")]))
     reasons = [each["reason"] for each in data.origin["skipped"]]
@@ -87,10 +97,11 @@ def test_missing_files_and_labels_are_listed(read):
         (table().replace('"', ""), {}, "line 14: it has more cells"),
         (table(header=["path", "label", "Label"]), {}, "two columns"),
         (table().replace("images/", "D:\\old\\"), {}, "The key `images`"),
+        ('path,label,note\na.jpg,x,"big\nb.jpg,y,\n', {}, "line 2: a quote is not closed"),
         (table(), {"group": "plant"}, "no column of the table"),
         (table(), {"split_column": "fold"}, "no column 'fold'"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_table_that_cannot_be_read_is_explained(read, text, keys, message):
     with pytest.raises(InputError, match=message):

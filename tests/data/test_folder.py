@@ -89,7 +89,13 @@ def test_packing_junk_and_names_do_not_change_the_data(bare, prepare, photos):
 
 
 @pytest.mark.parametrize(
-    "names", [("train", "validation", "test"), ("Train", "VAL", "Test"), ("TRAIN", "valid", "test")]
+    "names",
+    [
+        ("train", "validation", "test"),
+        ("Train", "VAL", "Test"),
+        ("TRAIN", "valid", "test"),
+        ("training_set", "valData", "seg_test/seg_test"),
+    ],
 )
 def test_given_splits_are_kept(bare, prepare, names):
     for number, name in enumerate(names):
@@ -106,6 +112,12 @@ def test_a_class_may_be_called_train_and_an_unlabelled_test_folder_is_no_split(b
     assert data.origin["skipped"] == [
         {"path": "test/50.jpeg", "reason": "it is in no class's folder"}
     ]
+
+
+def test_folders_that_look_like_splits_under_other_names_are_warned_of(bare, prepare, caplog):
+    write(bare.root / "photos", album(prefix="2023/") | album([30], prefix="2024/"))
+    assert prepare().classes == ["2023", "2024"]
+    assert "If they are splits" in caplog.text
 
 
 def test_names_in_any_script_and_either_unicode_form_are_one_class(bare, prepare):
@@ -268,6 +280,9 @@ def test_where_the_photos_are_gone_their_prepared_data_is_used_with_a_warning(
     assert "does not exist" in caplog.text
     with pytest.raises(InputError, match="does not exist"):
         prepare(image_size=4)
+    before.folder.rename(before.folder.with_name("restored"))  # which may be of any age
+    with pytest.raises(InputError, match="does not exist"):
+        prepare()
 
 
 def test_offline_forbids_a_bucket_and_a_password_is_not_repeated(prepare):

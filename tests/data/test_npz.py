@@ -34,6 +34,7 @@ def test_the_usual_other_layouts_and_png_files_give_the_same_data(bare, read, pr
     assert read(X / 255, Y[:, None], np.savez_compressed).fingerprint == clean
     assert read(X.transpose(0, 3, 1, 2).astype("float32"), np.eye(3)[Y]).fingerprint == clean
     assert read(X.astype("uint16") * 257, Y.astype(str)).fingerprint == clean
+    assert read(X / 254.9999, Y).fingerprint == clean  # a little over 1
     files = {f"{'train' if n < 50 else 'test'}/{Y[n]}/{n}.png": encoded(X[n]) for n in range(60)}
     write(bare.root / "photos", files)
     assert read(X, Y, image_size=8).fingerprint == prepare().fingerprint

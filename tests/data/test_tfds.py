@@ -56,6 +56,11 @@ def test_cassava_from_an_archive_in_its_layout(bare, prepare):
     write(bare.root / "photos", files)
     assert prepare().fingerprint == data.fingerprint
     assert prepare(**CASSAVA, data_dir="tfds").fingerprint == data.fingerprint
+    own = CASSAVA | {"manual_dir": "manual", "verify_checksums": False}
+    assert prepare(**own).fingerprint == data.fingerprint
+    with zipfile.ZipFile(bare.root / "manual/cassavaleafdata.zip", "a") as archive:
+        archive.writestr("cassavaleafdata/test/cmd/new.jpg", album([9])["cat/9.jpeg"])
+    assert prepare(**own).manifest["splits"]["test"] == 6
     assert "tensorflow_datasets" not in sys.modules
 
 

@@ -50,7 +50,7 @@ def test_a_new_learning_rate_reruns_no_data_stage_and_shows_in_metrics_and_plots
 
 def test_a_data_set_outside_the_list_is_tracked_and_then_reused_by_a_stage(new_workspace, tmp_path):
     shell = new_workspace()
-    shell.edit("/data/datasets/*/\n", "/data/datasets/*\n!/data/datasets/*.dvc\n", ".gitignore")
+    shell.edit("/data/datasets/?*", "/data/datasets/*", ".gitignore")
     prepared = shell.json("prepare", "shapes")
     assert (shell.root / ".gitignore").read_text() == scaffold.GITIGNORE
     assert prepared["dvc_hash"] in (shell.root / "data/datasets/shapes.dvc").read_text()

@@ -59,6 +59,7 @@ def define(tmp_path, monkeypatch, mesh_of_eight):
         "return stack(shape, layers.Dense(classes, kernel_initializer='orthogonal'))",
         "return keras.Sequential([layers.RandomFlip(), layers.Flatten(), layers.Dense(classes)])",
         "return Net(classes)",
+        "return stack(shape, layers.Dense(classes, name='probabilities'))",
         "x = keras.Input(shape)\nreturn keras.Model(x, Net(classes)(Gain()(x)))",
     ],
 )
@@ -98,6 +99,11 @@ def test_weights_that_the_builder_loads_are_the_initial_ones(define, tmp_path):
         ("return stack(shape, layers.Dense(10))", r"should give \(None, 3\)"),
         ("return stack((28, 28, 1), layers.Dense(3))", "Use input_shape"),
         ("return stack(shape, layers.Dense(3, 'softmax'))", "Remove the softmax"),
+        (
+            "m = stack(shape, layers.Dense(3))\n"
+            "return keras.Model(m.inputs[0], keras.ops.softmax(m.outputs[0]))",
+            "Remove the softmax",
+        ),
         ("return stack(shape, layers.Lambda(lambda x: x), layers.Dense(3))", "Python lambda"),
         ("return stack(shape, layers.GaussianNoise(0.1), layers.Dense(3))", "random layer"),
         (

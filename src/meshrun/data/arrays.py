@@ -38,7 +38,7 @@ class Part:
         if self.images.dtype == np.uint8 and self.white == 255:
             return np.ascontiguousarray(self.images[row])
         scaled = self.images[row].astype(np.float32) * (255 / self.white)
-        return np.ascontiguousarray(np.rint(scaled), np.uint8)
+        return np.ascontiguousarray(np.rint(scaled).clip(0, 255), np.uint8)
 
 
 @contextmanager
@@ -121,12 +121,14 @@ def _white(name: str, x: NDArray[Any]) -> float:
     if x.dtype == np.uint8:
         return 255
     low, high = float(x.min()), float(x.max())
-    if not 0 <= low <= high <= 65535:
+    slack = 1.1 if x.dtype.kind == "f" else 1  # resizing overshoots a little, at both ends
+    white = next((top for top in (1, 255) if high <= slack * top), 65535)
+    if not (1 - slack) * high <= low <= high <= slack * white:
         raise ValueError(
             f"{name} has values from {low:g} to {high:g}. Save pixels from 0 to 255, or 0 to 1, "
             "without normalising them"
         )
-    return next(top for top in (1, 255, 65535) if high <= top)
+    return white
 
 
 def _labels(name: str, y: NDArray[Any]) -> list[str]:

@@ -44,6 +44,7 @@ class Listing:
     missing: list[Skipped] = field(default_factory=list)  # meant as examples
     ignored: list[Skipped] = field(default_factory=list)  # never examples
     warnings: list[str] = field(default_factory=list)
+    table: str = ""  # a hash of its rows, if there is one
 
 
 @dataclass(frozen=True)

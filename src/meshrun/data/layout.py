@@ -14,7 +14,7 @@ def arrange(images: Sequence[File], group: str | None) -> Listing:
     depth = 0
     while _is_wrapped([path[depth:] for path in paths if len(path) > depth]):
         depth += 1
-    inner = [path[depth:] for path in paths]
+    inner = _with_plain_splits([path[depth:] for path in paths])
     by_split = _has_splits(inner)
     listing, names = Listing(), []
     for file, path in zip(images, inner, strict=True):
@@ -27,6 +27,11 @@ def arrange(images: Sequence[File], group: str | None) -> Listing:
         else:
             listing.photos.append((Example(file.name, rest[0].strip() or rest[0], split), file))
             names.append("/".join(rest[1:]))
+    if not by_split and _are_alike_inside(inner):
+        listing.warnings.append(
+            "The top folders are taken for the classes, though they all hold the same folders. "
+            "If they are splits, call them train, validation and test."
+        )
     if group:
         set_groups([example for example, _ in listing.photos], names, group)
     return listing
@@ -39,6 +44,29 @@ def set_groups(examples: Sequence[Example], names: Sequence[str], pattern: str) 
             example.group = "/".join(filter(None, found.groups())) or found[0]
     if examples and not any(example.group for example in examples):
         raise InputError(f"group: {pattern!r} matches no photo's name, such as {names[0]!r}.")
+
+
+def _with_plain_splits(paths: list[list[str]]) -> list[list[str]]:
+    """`seg_train/seg_train/<class>` beside `test_set/<class>` is `train` beside `test`."""
+    paths = [p[1:] if len(p) > 3 and p[0] == p[1] and _split_within(p[0]) else p for p in paths]
+    splits = {top: _split_within(top) for top in {path[0] for path in paths if len(path) > 2}}
+    if "train" not in splits.values() or len(set(splits.values()) - {None}) < 2:
+        return paths
+    return [path and [splits.get(path[0]) or path[0], *path[1:]] for path in paths]
+
+
+def _split_within(name: str) -> str | None:
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)
+    named = set(filter(None, map(split_named, words)))
+    return named.pop() if len(named) == 1 else None
+
+
+def _are_alike_inside(paths: list[list[str]]) -> bool:
+    inside: dict[str, set[str]] = {}
+    for path in (path for path in paths if len(path) > 1):
+        inside.setdefault(path[0], set()).add(path[1] if len(path) > 2 else "")
+    first = next(iter(inside.values()), set())
+    return len(first) > 1 and all(folders == first for folders in inside.values())
 
 
 def _is_wrapped(paths: list[list[str]]) -> bool:

@@ -87,12 +87,14 @@ def sign(listing: Listing, workspace: Workspace) -> str:
     """Give each example its key, and return a hash of all that its source would prepare."""
     for example, file in listing.photos:
         check_image_size(example.path, file.size)
-    digest = hashlib.sha256(json.dumps([listing.missing, listing.ignored]).encode())
+    digest = hashlib.sha256(
+        json.dumps([decoding.VERSION, listing.missing, listing.ignored]).encode()
+    )
     keys = identities([file for _, file in listing.photos], workspace)
     for (example, _), example.key in zip(listing.photos, keys, strict=True):
         facts = [example.path, example.label, example.split, example.group, example.key]
         digest.update(json.dumps(facts).encode())
-    return digest.hexdigest()
+    return listing.table + digest.hexdigest()
 
 
 def decode(file: File, form: Form, identity: str | None = None) -> decoding.Decoded | str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
+from meshrun.data.examples import split_named
 from meshrun.data.storage.file import File, has_image_suffix, legible
 from meshrun.errors import InputError
 from meshrun.progress import size
@@ -16,7 +17,7 @@ MOST_BYTES = 500_000_000
 _HEADINGS = {
     "path": "path filepath imagepath filename file image photo imagename imagefile imageid",
     "label": "label class classname category labels target",
-    "split": "split set subset",
+    "split": "split",
     "group": "group",
 }
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
@@ -47,21 +48,28 @@ def read_table(file: File, named: Mapping[str, str | None]) -> Table:
             f"path_column and label_column. It starts with {text.strip()[:80]!r}."
         )
     (start, columns, headings), delimiter = max(found, key=lambda each: bool(each[0][2]))
-    rows = []
+    body = []
     try:
         for line, cells in _rows(text, delimiter):
             if line <= start or cells == headings:  # joined tables repeat their header
                 continue
             if headings and any(cells[len(headings) :]):
                 raise csv.Error(f"line {line}: it has more cells than the header")
-            row = {role: cells[at] if at < len(cells) else "" for role, at in columns.items()}
-            if any("\n" in cell for cell in row.values()):
-                raise csv.Error(f"line {line}: a path or label runs over several lines")
-            rows.append((line, row))
+            for at, cell in ((at, cell) for at, cell in enumerate(cells) if "\n" in cell):
+                # A note may have several lines. After a stray quote, they are the next rows.
+                rest = re.split(f"[{delimiter}\n]", cell.partition("\n")[2])
+                if at in columns.values() or any(map(has_image_suffix, rest)):
+                    raise csv.Error(f"line {line}: a quote is not closed")
+            body.append((line, cells + [""] * (max(3, len(headings)) - len(cells))))
     except csv.Error as error:
         raise InputError(
             f"{file.name}, {error}. Put quotes around a cell that holds {delimiter!r} or a quote."
         ) from None
+    for at in sorted(set(range(len(headings))) - set(columns.values())):
+        values = {cells[at] for _, cells in body} - {""}
+        if values and all(map(split_named, values)) and not named.get("split"):
+            columns.setdefault("split", at)  # whatever its heading
+    rows = [(line, {role: cells[at] for role, at in columns.items()}) for line, cells in body]
     return Table(rows, set(columns), warnings)
 
 

@@ -31,6 +31,7 @@ def export(
     data_dir: str,
     manual_dir: str | None,
     verify_checksums: bool,
+    stamp: str,
     offline: bool,
     pack: str | None,
 ) -> dict[str, Any]:
@@ -55,7 +56,7 @@ def export(
     names = [legible(name) for name in features[label].names]
     # ImageNet has two cranes.
     classes = [f"{n} ({at})" if names.count(n) > 1 else n for at, n in enumerate(names)]
-    about = {"shape": list(features[image].shape), "classes": classes, "warnings": []}
+    about = {"shape": list(features[image].shape), "classes": classes, "stamp": stamp}
     if pack:
         with Pack(Path(pack)).writing(about) as writer:
             about["warnings"] = _copy(builder, image, label, writer)

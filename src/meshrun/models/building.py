@@ -110,6 +110,9 @@ def save(model: keras.Model, weights: Mapping[str, NDArray[Any]], path: Path) ->
         # Variables that are no weights are dropout's seeds, which are not saved.
         seed = np.zeros(variable.shape, variable.dtype)
         variable._initialize(keras.ops.convert_to_tensor(weights.get(variable.path, seed)))
-    probabilities = keras.layers.Softmax(name="probabilities")(model.outputs[0])
+    name = "probabilities"
+    while any(layer.name == name for layer in model.layers):
+        name += "_"
+    probabilities = keras.layers.Softmax(name=name)(model.outputs[0])
     with atomic(path) as draft:
         keras.Model(model.inputs[0], probabilities, name=model.name).save(draft)

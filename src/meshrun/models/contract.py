@@ -1,15 +1,18 @@
 """What a user's model must be, checked before any training rather than after it."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import layers
 
 from meshrun.errors import InputError
 from meshrun.models import own
+from meshrun.models.initial import initial_value
 
 
 def as_graph(built: Any, image_shape: Sequence[int]) -> keras.Model:
@@ -37,13 +40,6 @@ def check(model: keras.Model, image_shape: Sequence[int], classes: int) -> None:
             f"model: it gives {outputs}, and should give {(None, classes)}: one logit a class. "
             "Use num_classes."
         )
-    last = _last_layer(model)
-    activation = getattr(getattr(last, "activation", None), "__name__", None)
-    if isinstance(last, layers.Softmax) or activation in ("softmax", "sigmoid"):
-        raise InputError(
-            f"model: its last layer, {last.name}, gives probabilities, and should give logits. "
-            f"Remove the {activation or 'softmax'}; meshrun adds a softmax to the saved model."
-        )
     if not model.trainable_weights:
         raise InputError("model: it has no trainable weights.")
     for path, count in Counter(variable.path for variable in model.weights).items():
@@ -57,6 +53,22 @@ def check(model: keras.Model, image_shape: Sequence[int], classes: int) -> None:
                 f"model: {variable.path} was made outside the builder. Make it inside."
             )
     _check_it_loads(model)
+    if _gives_probabilities(model, image_shape):
+        raise InputError(
+            "model: it gives probabilities, and should give logits. Remove the softmax or "
+            "sigmoid at its end; meshrun adds a softmax to the saved model."
+        )
+
+
+def _gives_probabilities(model: keras.Model, image_shape: Sequence[int]) -> bool:
+    last = _last_layer(model)
+    if type(last) in (layers.Dense, layers.Activation):
+        return getattr(last.activation, "__name__", None) in ("softmax", "sigmoid")
+    values = [(variable, initial_value(variable, 0)) for variable in model.weights]
+    images = np.linspace(0, 255, 2 * math.prod(image_shape), dtype="float32")
+    with keras.StatelessScope(values, initialize_variables=False):
+        outputs = keras.ops.convert_to_numpy(model(images.reshape(2, *image_shape), training=False))
+    return bool(outputs.min() >= 0 and np.allclose(outputs.sum(axis=1), 1, atol=1e-4))
 
 
 def _last_layer(model: keras.Model) -> Any:

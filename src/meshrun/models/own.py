@@ -76,7 +76,13 @@ def explain(error: BaseException) -> str | None:
     if not lines:
         cause = error.__cause__ or error.__context__
         return explain(cause) if cause else None
-    return f"model: {type(error).__name__}: {plain(error)}{''.join(lines[-5:])}"
+    reason = f"{type(error).__name__}: {plain(error)}"
+    if "in a stateless scope" in reason:
+        reason = (
+            "a builder may make variables only in a layer's `build`. Leave out `compile` and the "
+            "optimizer, which params.yaml sets, and load a model with compile=False."
+        )
+    return f"model: {reason}{''.join(lines[-5:])}"
 
 
 def plain(error: BaseException) -> str:

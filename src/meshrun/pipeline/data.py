@@ -39,8 +39,11 @@ def prepare(dataset: Dataset, *, force: bool = False) -> PreparedData:
     """The prepared data, checked against its checksums and recorded in DVC."""
     new = not _folders(dataset)[0].exists()
     if isinstance(dataset.source, Stored):
-        for copy in _copies(dataset) if force else []:
-            remove(copy.folder)
+        for folder in {*_folders(dataset), _unlisted_folder(dataset)} if force else []:
+            try:
+                PreparedData.open(folder).verify()
+            except InputError:
+                remove(folder)
         download(dataset)
         force = False
     data = prepare_untracked(dataset, force=force)
@@ -84,7 +87,14 @@ def signature(dataset: Dataset) -> str | None:
         try:
             return dataset.source.signature(dataset.workspace)
         except GoneError as error:
-            if not (copies := _copies(dataset)):
+            # Another name's copy may be of an earlier state of the files.
+            own = [*_folders(dataset), _unlisted_folder(dataset)]
+            copies = [
+                copy
+                for copy in _copies(dataset)
+                if copy.folder in own and copy.origin["signature"].startswith(error.still_here)
+            ]
+            if not copies:
                 raise
             log.warning(
                 "%s Using what was prepared from it before, in %s.", error, copies[0].folder

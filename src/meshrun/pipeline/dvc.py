@@ -98,14 +98,11 @@ def fetch(workspace: Workspace, digest: str, folder: Path) -> None:
 
 
 def _uncover_pointers(root: Path) -> None:
-    """Under these lines of some workspaces, DVC skips the folder, and pushes none of its data."""
-    hiding, file = (
-        rb"(?m)^/data/datasets/\*(\r?\n)!/data/datasets/\*\.dvc\r?\n",
-        root / ".gitignore",
-    )
+    """Under this line of some workspaces, DVC skips the folder, and pushes none of its data."""
+    hiding, file = rb"(?m)^/data/datasets/\*(?=\r?$)", root / ".gitignore"
     if file.exists() and re.search(hiding, text := file.read_bytes()):
         with atomic(file) as draft:
-            draft.write_bytes(re.sub(hiding, rb"/data/datasets/*/\1", text))
+            draft.write_bytes(re.sub(hiding, b"/data/datasets/?*", text))
         log.info("Mended .gitignore, which hid data/datasets/*.dvc from DVC. Commit it.")
 
 

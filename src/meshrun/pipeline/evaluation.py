@@ -1,7 +1,8 @@
 """`meshrun evaluate`: score a trained model on labelled data."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,14 @@ from meshrun.config.params import Params
 from meshrun.config.workspace import Workspace
 from meshrun.data.decoding import from_array
 from meshrun.data.examples import SPLITS, Collection, Example, Skipped, split_named
-from meshrun.data.sources import SOURCES
+from meshrun.data.sources import SOURCES, Source
 from meshrun.data.sources.own import Own
 from meshrun.data.storage.file import GoneError
 from meshrun.errors import InputError, unknown
 from meshrun.pipeline.data import prepare, report_skipped
 from meshrun.pipeline.job import Dataset, load_dataset
 from meshrun.pipeline.trained import Trained, open_trained
+from meshrun.privacy import redact
 from meshrun.progress import log
 from meshrun.reports.scores import class_scores
 
@@ -42,7 +44,7 @@ def evaluate(
     if split and split != "all" and not split_named(split):
         raise InputError(f"--split: {unknown('split', split, [*SPLITS, 'all'])}")
     with open_trained(model, workspace) as trained:
-        runner, found = trained.runner(engine, python), _dataset(str(dataset), trained.workspace)
+        runner, found = trained.runner(engine, python), _dataset(str(dataset), trained)
         with _collection(found, trained) as collection:
             with found.blame():
                 split, examples = _chosen(collection.examples, split, found, trained)
@@ -70,16 +72,32 @@ def evaluate(
     }
 
 
-def _dataset(name: str, workspace: Workspace) -> Dataset:
-    named = Params.read(workspace).datasets if workspace.params.exists() else {}
-    if name in named:
-        return load_dataset(name, workspace)
+def _dataset(name: str, trained: Trained) -> Dataset:
+    """The data that the model was trained on is split as it was then."""
+    workspace, recipe = trained.workspace, trained.card.get("recipe", {})
+    if name in (named := _names(workspace)):
+        dataset = load_dataset(name, workspace)
+        if not _trained_on(dataset.source, trained):
+            return dataset
+        as_then = {key: recipe[key] for key in ("validation", "test", "group") if key in recipe}
+        return replace(dataset, source=dataset.source.model_copy(update=as_then))
     if not ("://" in name or Path(name).exists()):
         raise InputError(f"--dataset: no such path, and an {unknown('data set', name, named)}")
     kind = _SOURCE_OF.get(Path(name).suffix.lower(), "folder")
     fields = {"source": kind, "path": name if "://" in name else str(Path(name).absolute())}
     source = SOURCES[kind].model_validate(fields)
-    return Dataset(workspace, source.recipe()["path"] if "://" in name else name, source, [])
+    if _trained_on(source, trained):
+        source = SOURCES[kind].model_validate(recipe | fields)
+    return Dataset(workspace, redact(name), source, [])
+
+
+def _trained_on(source: Source, trained: Trained) -> bool:
+    def origin(recipe: Mapping[str, Any]) -> tuple[object, ...]:
+        path = recipe.get("path", "")
+        place = path.rstrip("/") if "://" in path else trained.workspace.locate(path).resolve()
+        return recipe.get("source"), recipe.get("name"), place
+
+    return origin(source.recipe()) == origin(trained.card.get("recipe", {}))
 
 
 @contextmanager
@@ -88,11 +106,20 @@ def _collection(dataset: Dataset, trained: Trained) -> Iterator[Collection]:
     with ExitStack() as stack:
         collection = None
         if isinstance(dataset.source, Own):
-            with dataset.blame(), suppress(GoneError):  # there may be prepared data even so
-                collecting = dataset.source.collect(dataset.workspace, form=trained.form)
-                collection = stack.enter_context(collecting)
-                report_skipped([each._asdict() for each in collection.skipped], "--json")
-        yield collection or _prepared(dataset, trained)
+            with dataset.blame():
+                try:
+                    collecting = dataset.source.collect(dataset.workspace, form=trained.form)
+                    collection = stack.enter_context(collecting)
+                except GoneError:  # one of params.yaml may have been prepared
+                    if dataset.name not in _names(dataset.workspace):
+                        raise
+                else:
+                    report_skipped([each._asdict() for each in collection.skipped], "--json")
+        yield collection or _prepared(load_dataset(dataset.name, dataset.workspace), trained)
+
+
+def _names(workspace: Workspace) -> list[str]:
+    return list(Params.read(workspace).datasets) if workspace.params.exists() else []
 
 
 def _prepared(dataset: Dataset, trained: Trained) -> Collection:
@@ -117,14 +144,10 @@ def _chosen(
     examples: list[Example], split: str | None, dataset: Dataset, trained: Trained
 ) -> tuple[str, list[Example]]:
     source, given = dataset.source, {example.split for example in examples}
-    trained_path = trained.card.get("recipe", {}).get("path")
-    here = getattr(source, "path", None)
-    locate = dataset.workspace.locate
-    seen = bool(trained_path and here) and locate(trained_path) == locate(str(here))
-    split = split_named(split or "") or split or ("test" if seen or "test" in given else "all")
+    has_test = "test" in given or _trained_on(source, trained)
+    split = split_named(split or "") or split or ("test" if has_test else "all")
     if isinstance(source, Own) and split != "all" and (split == "train" or split not in given):
-        shares = {key: trained.card["recipe"][key] for key in SPLITS[1:]} if seen else {}
-        source.model_copy(update=shares).cut(examples)
+        source.cut(examples)
     chosen = [example for example in examples if split in ("all", example.split)]
     if not chosen:
         raise InputError(f"its {split} split is empty. Choose another with --split.")

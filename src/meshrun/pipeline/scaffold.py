@@ -11,6 +11,7 @@ from meshrun.files import remove
 from meshrun.pipeline import dvc
 
 TEMPLATE = (PARAMS, "dvc.yaml", "prefect.yaml", "flows", "tasks")
+# With a bare * after data/datasets/, DVC takes the folder itself for ignored.
 GITIGNORE = """\
 # What meshrun writes. DVC keeps the data and the outputs; git keeps their hashes and the metrics.
 /.meshrun/
@@ -20,7 +21,8 @@ GITIGNORE = """\
 /prefect.toml
 /dvc_plots/
 /data/experiments/
-/data/datasets/*/
+/data/datasets/?*
+!/data/datasets/*.dvc
 /outputs/*/*
 !/outputs/*/metrics.json
 .venv*/

@@ -4,10 +4,12 @@ import hashlib
 import json
 import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from meshrun import models
+from meshrun.config.workspace import Workspace
 from meshrun.engines import ENGINES
 from meshrun.errors import InputError
 from meshrun.files import write_json
@@ -30,23 +32,32 @@ def shapes(job: Job) -> Shapes:
         "image_shape": job.profile.image_shape,
         "classes": job.profile.classes,
     }
-    own = code.digests(code.code_of(job.config.model["name"], job.workspace.root))
-    # Shapes are the same on every engine, and JAX is always here and loads fastest. But a user's
-    # own code may import what only the workers' environment has.
-    engine, python = _workers(job) if own else ("jax", sys.executable)
-    facts = [question, installed_version("keras"), *([own, engine, python] if own else [])]
-    digest = hashlib.sha256(json.dumps(facts).encode())
+    if own := code.digests(code.code_of(job.config.model["name"], job.workspace.root)):
+        answer = _of_own_model(json.dumps([question, own]), job.workspace.root, *_workers(job))
+    else:
+        answer = _of_built_in(question, job.workspace)
+    return Shapes([Variable(**each) for each in answer["variables"]], answer["activation_bytes"])
+
+
+def _of_built_in(question: dict[str, Any], workspace: Workspace) -> Any:
+    digest = hashlib.sha256(json.dumps([question, installed_version("keras")]).encode())
     for source in sorted(Path(models.__file__).parent.glob("*.py")):
         digest.update(source.read_bytes())
-    cached = job.workspace.state("shapes") / f"{digest.hexdigest()}.json"
+    cached = workspace.state("shapes") / f"{digest.hexdigest()}.json"
     if not cached.exists():
-        root = job.workspace.root
-        where: Any = {"python": python, "code": root if own else None, "cwd": root}
-        write_json(
-            cached, run_worker("describe", question, engine=engine, accelerator="cpu", **where)
-        )
-    answer = json.loads(cached.read_bytes())
-    return Shapes([Variable(**each) for each in answer["variables"]], answer["activation_bytes"])
+        # Shapes are the same on every engine, and JAX is always here and loads fastest.
+        write_json(cached, run_worker("describe", question, engine="jax", accelerator="cpu"))
+    return json.loads(cached.read_bytes())
+
+
+@cache
+def _of_own_model(question_and_code: str, root: Path, engine: str, python: str) -> Any:
+    """Not kept on disk, since a builder may read any file. It may also import what only the
+    workers' environment has."""
+    question = json.loads(question_and_code)[0]
+    return run_worker(
+        "describe", question, engine=engine, accelerator="cpu", python=python, code=root, cwd=root
+    )
 
 
 def _workers(job: Job) -> tuple[str, str]:

@@ -110,6 +110,8 @@ def open_trained(reference: str | Path, workspace: Workspace | None) -> Iterator
         path = Path(reference).absolute()
         if ":/" in str(reference) and not path.exists():
             path = Store(workspace).download(str(reference), scratch / "model")
+            # A version that was registered from a runs:/ URI arrives one folder down.
+            path = next((found.parent for found in path.glob("*/MLmodel")), path)
         run = RunFolder(path.parent if path.name == "model.keras" else path)
         if run.record.is_file():
             if not run.model.is_file():

@@ -61,5 +61,7 @@ def _placed(
         for variable, value, spec in zip_longest(saved.weights, values, specs)
     }
     model = DerivedModel(saved)
-    kinds = (model.trainable, model.non_trainable, [])
-    return model, State._make([arrays[id(variable)] for variable in kind] for kind in kinds)
+    ours, others = (
+        [arrays[id(v)] for v in kind] for kind in (model.trainable, model.non_trainable)
+    )
+    return model, State(ours, others, [])

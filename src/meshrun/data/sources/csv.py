@@ -1,5 +1,6 @@
 """Photos that a table lists, with their labels."""
 
+import hashlib
 import re
 from collections.abc import Sequence
 
@@ -32,6 +33,7 @@ class Csv(Photos):
             raise InputError(f"split_column: {place} has no column {self.split_column!r}.")
         folder = place_of(self.images, workspace) if self.images else place.parent
         finder, listing, seen = Finder(folder, workspace), Listing(), set()
+        listing.table = hashlib.sha256(repr(table.rows).encode()).hexdigest()[:16]
         for line, row in table.rows:
             path, label = row["path"].replace("\\", "/"), row["label"]
             split = split_named(given := row.get("split", ""))
@@ -52,7 +54,8 @@ class Csv(Photos):
         if listing.missing and not listing.photos:
             raise GoneError(
                 f"none of the images that {place} lists is in {folder}, such as "
-                f"{listing.missing[0].path!r}. The key `images` names their folder."
+                f"{listing.missing[0].path!r}. The key `images` names their folder.",
+                listing.table,
             )
         examples = [example for example, _ in listing.photos]
         if self.group and "group" not in table.roles:

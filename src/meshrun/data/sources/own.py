@@ -39,13 +39,15 @@ Side = Annotated[Count, Field(le=2048)]
 
 
 class Own(Source):
-    may_change = True
-
     image_size: Side | None = None
     channels: Literal[1, 3] | None = None
     resize: Literal["stretch", "crop"] = "stretch"
     validation: Share = 0.1
     test: Share = 0.1
+
+    @property
+    def may_change(self) -> bool:
+        return True
 
     @abstractmethod
     def collect(

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,9 +48,12 @@ class Contents:
 
 
 class Source(Section):
-    may_change: ClassVar[bool] = False  # while its keys stay as they are
-
     source: str
+
+    @property
+    def may_change(self) -> bool:
+        """While its keys stay as they are."""
+        return False
 
     def recipe(self) -> dict[str, Any]:
         """Its keys, as they are stored and logged."""

@@ -1,5 +1,6 @@
 """Any image-classification data set of TensorFlow Datasets."""
 
+import hashlib
 import json
 import os
 import sys
@@ -11,9 +12,10 @@ from typing import Any
 from meshrun.config.workspace import Workspace
 from meshrun.data.download import is_offline
 from meshrun.data.examples import Example, Listing
-from meshrun.data.photos import Form
+from meshrun.data.photos import Form, identities
 from meshrun.data.sources.own import Photos, Text
 from meshrun.data.sources.source import Profile
+from meshrun.data.storage import files_at
 from meshrun.data.storage.pack import Pack
 from meshrun.errors import InputError, TransientError
 from meshrun.process import leashed, tail
@@ -21,12 +23,15 @@ from meshrun.progress import log
 
 
 class Tfds(Photos):
-    may_change = False  # TFDS gives a changed data set a new version
-
     name: Text
     manual_dir: Text | None = None
     data_dir: Text | None = None
     verify_checksums: bool = True
+
+    @property
+    def may_change(self) -> bool:
+        """TFDS gives a changed data set a new version; nobody does that for the user's files."""
+        return bool(self.manual_dir) and not self.verify_checksums
 
     def download(self, workspace: Workspace) -> None:
         self._exported(workspace)
@@ -54,11 +59,13 @@ class Tfds(Photos):
 
     def _exported(self, workspace: Workspace, fresh: bool = False) -> Pack:
         pack = self._pack(workspace)
-        if fresh or not pack.about():
-            self._ask(workspace, pack)
+        own = files_at(self.manual_dir or "", workspace) if self.may_change else []
+        stamp = hashlib.sha256(repr(identities(own, workspace)).encode()).hexdigest()
+        if fresh or pack.about().get("stamp") != stamp:
+            self._ask(workspace, pack, stamp)
         return pack
 
-    def _ask(self, workspace: Workspace, pack: Pack | None) -> Any:
+    def _ask(self, workspace: Workspace, pack: Pack | None, stamp: str = "") -> Any:
         """Describe the data set, and write its images to `pack`. TensorFlow stays out of here."""
         if not (find_spec("tensorflow_datasets") and find_spec("tensorflow")):
             raise InputError(
@@ -78,6 +85,7 @@ class Tfds(Photos):
                 "data_dir": data_dir or str(Path(scratch, "data")),
                 "manual_dir": self._manual_dir(workspace) if pack else None,
                 "verify_checksums": self.verify_checksums,
+                "stamp": stamp,
                 "offline": is_offline(),
                 "pack": pack and str(pack.folder),
             }

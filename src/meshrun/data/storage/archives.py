@@ -9,7 +9,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import IO, NamedTuple
 
@@ -24,7 +24,7 @@ from meshrun.data.storage.file import (
 )
 from meshrun.data.storage.pack import Pack, PackWriter
 from meshrun.errors import InputError
-from meshrun.progress import size
+from meshrun.progress import log, size
 
 MOST_ENTRIES = 5_000_000
 MOST_BYTES = 500 * 10**9
@@ -144,14 +144,17 @@ def _entries(archive: File, stream: IO[bytes], budget: Budget) -> Iterator[_Entr
 
 
 def _of_zip(stream: IO[bytes], budget: Budget) -> Iterator[_Entry]:
+    doubtful = None
     with zipfile.ZipFile(stream) as archive:
         for member in archive.infolist():
             budget.add(member.file_size)
         for member in archive.infolist():
             name = member.filename
             if not member.flag_bits & 0x800:  # macOS writes UTF-8 without saying so
-                with suppress(UnicodeError):
+                try:
                     name = name.encode("cp437").decode()
+                except UnicodeError:
+                    doubtful = name
             if stat.S_ISLNK(member.external_attr >> 16):
                 with archive.open(member) as link:
                     target = link.read(4096).decode(errors="replace")
@@ -160,6 +163,10 @@ def _of_zip(stream: IO[bytes], budget: Budget) -> Iterator[_Entry]:
                 is_folder = name.endswith(("/", "\\"))
                 opener = None if is_folder else partial(archive.open, member)
                 yield _Entry(name, member.file_size, opener)
+    if doubtful:
+        log.warning(
+            "The archive's names are not Unicode. If %r looks wrong, unpack it yourself.", doubtful
+        )
 
 
 def _of_tar(stream: IO[bytes], budget: Budget) -> Iterator[_Entry]:

@@ -26,6 +26,11 @@ _JUNK = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadi
 class GoneError(InputError):
     """The source is not here, though data prepared from it may be."""
 
+    def __init__(self, message: str, still_here: str = "") -> None:
+        """That data's signature must start with `still_here`, a hash of the part that is."""
+        super().__init__(message)
+        self.still_here = still_here
+
 
 @dataclass(frozen=True, slots=True)
 class File(ABC):
