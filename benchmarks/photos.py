@@ -9,7 +9,7 @@ from meshrun.training.run_folder import RunFolder
 
 SCORES = "validation {validation_accuracy:.2%}, test {test_accuracy:.2%}, F1 {test_macro_f1:.2%}"
 # What a CPU can bear.
-SMALL, STEPS = "  small: {source: folder, path: photos, image_size: 64}\n", 40
+SMALL, STEPS = "  small: {source: folder, path: photos, image_size: 64}\n", 120
 
 
 def frozen(root: Path) -> None:

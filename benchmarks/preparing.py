@@ -3,11 +3,13 @@
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from itertools import count, islice
 from pathlib import Path
 
 from PIL import Image
 
+import meshrun
 from benchmarks import harness
 from meshrun.data.storage.file import has_image_suffix
 
@@ -27,26 +29,38 @@ def pillow_loop(files: list[Path]) -> float:
 
 
 def forget(root: Path) -> None:
-    for name in (".meshrun/decoded", "data", ".dvc/cache"):
+    for name in (".meshrun", "data", ".dvc/cache"):
         shutil.rmtree(root / name, ignore_errors=True)
-    (root / ".meshrun/checksums.sqlite").unlink(missing_ok=True)
 
 
 def speed(folder: Path, files: list[Path]) -> None:
-    """The whole command counts: starting, hashing, decoding, writing, and DVC's cache."""
-    ours, theirs = [], []
+    """With empty caches. Hashing, decoding, writing and recording in DVC all count."""
+
+    def command() -> float:
+        return harness.measured(root, "prepare", "photos", memory=False)[1]
+
+    def function() -> float:
+        started = time.perf_counter()
+        meshrun.prepare(meshrun.load_dataset("photos", meshrun.Workspace(root)))
+        return time.perf_counter() - started
+
+    ways: dict[str, Callable[[], float]] = {
+        "Pillow's loop": lambda: pillow_loop(files),
+        "meshrun.prepare, in this process too": function,
+        "meshrun prepare, with its start": command,
+    }
+    rates: dict[str, list[float]] = {name: [] for name in ways}
     with harness.empty_workspace() as root:
         (root / "photos").symlink_to(folder)
-        pillow_loop(files)  # so that both read from the system's cache
+        function()  # so that all read from the system's cache, and nothing is left to import
         for _ in range(ROUNDS):
-            forget(root)
-            result, seconds, _ = harness.measured(root, "prepare", "photos", memory=False)
-            ours.append(result["decoded"] / seconds)
-            theirs.append(len(files) / pillow_loop(files))
-    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-    print(f"meshrun prepare  {harness.spread(ours)} photos/s: median (range) of {ROUNDS}")
-    print(f"Pillow's loop    {harness.spread(theirs)} photos/s")
-    print(f"ratio            {harness.spread(ratios, '.2f')}; the target is 2", flush=True)
+            for name, way in ways.items():
+                forget(root)
+                rates[name].append(len(files) / way())
+    print(f"Median (range) of {ROUNDS}; the target is 2 times the loop.")
+    for name, values in rates.items():
+        ratios = [a / b for a, b in zip(values, rates["Pillow's loop"], strict=True)]
+        print(f"{name}: {harness.spread(values)} photos/s, {harness.spread(ratios, '.2f')} times")
 
 
 def fill(root: Path, files: list[Path], numbers: range) -> None:

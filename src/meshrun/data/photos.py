@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -60,7 +59,7 @@ def sort_out(files: Sequence[File]) -> tuple[list[File], list[Skipped]]:
 
 def identities(files: Sequence[File], workspace: Workspace) -> list[str]:
     """What stands for each file's content. A file is read only if it has been touched."""
-    with open_cache(workspace.state("checksums.sqlite")) as cache:
+    with open_cache(workspace.state("checksums")) as cache:
         known = [
             file.identity or (cache.get(file.stamp or "") or b"").decode() or "" for file in files
         ]
@@ -122,7 +121,8 @@ def collected(
 ) -> Iterator[Collection]:
     """`fresh` decodes even what the cache has."""
     signature = sign(listing, workspace)
-    with open_cache(_cache_file(form, workspace)) as cache:
+    name = "{}x{}x{}-{}-{}".format(*form.shape, form.resize, decoding.VERSION)
+    with open_cache(workspace.state("decoded") / name) as cache:
         new = {
             example.key: replace(file, name=example.path)
             for example, file in listing.photos
@@ -146,12 +146,6 @@ def collected(
             listing.warnings,
             len(new) - len(reasons),
         )
-
-
-def _cache_file(form: Form, workspace: Workspace) -> Path:
-    folder = workspace.state("decoded")
-    folder.mkdir(exist_ok=True)
-    return folder / "{}x{}x{}-{}-{}.sqlite".format(*form.shape, form.resize, decoding.VERSION)
 
 
 def _decode_into(cache: Cache, files: dict[str, File], form: Form) -> dict[str, str]:

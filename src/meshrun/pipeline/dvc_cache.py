@@ -1,15 +1,14 @@
 """`dvc add` for prepared data, without DVC's two seconds of starting and of hashing it again."""
 
 import json
-import shutil
+import re
 import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from meshrun.config import yaml_text
 from meshrun.data.prepared import PreparedData
-from meshrun.files import atomic
+from meshrun.files import atomic, link_or_copy
 
 _FIELDS = {"path", "hash", "md5", "size", "nfiles"}
 
@@ -18,10 +17,11 @@ def add(root: Path, data: PreparedData, pointer: Path) -> bool:
     """False, with nothing done, where a setting or a note of the user's needs DVC itself."""
     if not _is_plain(root, data.folder, pointer):
         return False
+    # The objects are left writable, so DVC checks their hashes before it trusts them.
     listing = data.dvc_listing
     for entry in listing:
         with _object(root, entry["md5"]) as draft:
-            shutil.copyfile(data.folder / entry["relpath"], draft)
+            link_or_copy(data.folder / entry["relpath"], draft)
     with _object(root, data.dvc_hash) as draft:
         draft.write_text(json.dumps(listing))
     size = sum((data.folder / entry["relpath"]).stat().st_size for entry in listing)
@@ -36,9 +36,10 @@ def add(root: Path, data: PreparedData, pointer: Path) -> bool:
 def _is_plain(root: Path, folder: Path, pointer: Path) -> bool:
     from dvc.config import Config
 
-    config = Config(str(root / ".dvc"), validate=False)
-    if config["cache"] or config["core"].get("autostage"):
-        return False
+    shared = (Path(Config.get_dir(level), "config") for level in Config.SYSTEM_LEVELS)
+    for file in filter(Path.exists, [root / ".dvc/config", root / ".dvc/config.local", *shared]):
+        if re.search(rb"(?i)\[\W*cache|autostage", file.read_bytes()):
+            return False
     if pointer.exists():
         entry = yaml_text.read(pointer)
         only_outs = isinstance(entry, dict) and entry.keys() == {"outs"}
@@ -48,8 +49,5 @@ def _is_plain(root: Path, folder: Path, pointer: Path) -> bool:
     return ignored.returncode == 0
 
 
-@contextmanager
-def _object(root: Path, digest: str) -> Iterator[Path]:
-    with atomic(root / ".dvc/cache/files/md5" / digest[:2] / digest[2:]) as draft:
-        yield draft
-        draft.chmod(0o444)
+def _object(root: Path, digest: str) -> AbstractContextManager[Path]:
+    return atomic(root / ".dvc/cache/files/md5" / digest[:2] / digest[2:])

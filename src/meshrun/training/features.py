@@ -41,14 +41,13 @@ class Features:
         digest = hashlib.sha256(f"{settings} {keras.__version__} {trunk.to_json()}".encode())
         for variable in trunk.weights:
             digest.update(value_of(variable).tobytes())
-        cache.mkdir(parents=True, exist_ok=True)
-        self._file = cache / f"{digest.hexdigest()[:32]}.sqlite"
+        self._cache = cache / digest.hexdigest()[:32]
 
     def of(self, splits: list[Split], events: EventLog) -> list[Split]:
         """The splits with features for images, mapped from disk as those were."""
         started = shown = time.perf_counter()
         keys = [[_key(image) for image in split.images] for split in splits]
-        with open_cache(self._file) as cache:
+        with open_cache(self._cache) as cache:
             new = {
                 key: (split, row)
                 for split, its_keys in zip(splits, keys, strict=True)
@@ -78,7 +77,7 @@ class Features:
 
     def _mapped(self, rows: Iterator[bytes], count: int) -> NDArray[Any]:
         shape = (count, *self._trunk.output.shape[1:])
-        with tempfile.TemporaryFile(dir=self._file.parent) as file:
+        with tempfile.TemporaryFile(dir=self._cache) as file:
             file.writelines(rows)
             file.flush()
             assert file.tell() == 4 * math.prod(shape)
