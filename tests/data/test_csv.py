@@ -33,6 +33,7 @@ def test_a_table_as_spreadsheets_save_it_gives_the_same_data(read):
         "UTF-16": table(comma="\t", end="\r\n").encode("utf-16"),
         "UTF-16 with no mark": table().encode("utf-16-le"),
         "Windows-1252": table(comma=";").encode("cp1252"),
+        "padded": table().replace("café,", "café\0,"),
         "old Mac": table(end="\r"),
         "sep": "sep=;\n" + table(comma=";"),
         "title": "Leaves, December;;\n;;\n" + table(comma=";"),

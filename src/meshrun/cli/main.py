@@ -1,5 +1,8 @@
 """The entry point: signals, and errors as exit statuses."""
 
+import atexit
+import gc
+import io
 import signal
 import sys
 from types import FrameType
@@ -15,6 +18,11 @@ def _terminate(number: int, frame: FrameType | None) -> None:
 
 
 def main() -> NoReturn:
+    # Imports make many objects that never die. Looking them over takes a tenth of a short command.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class's name may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, _terminate)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup

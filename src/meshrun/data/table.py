@@ -97,7 +97,7 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
     try:
         for cells in reader:
             # Invisible marks come with text that was pasted, or with files that were joined.
-            cells = [legible(cell).strip("\ufeff\u200b\x1a").strip() for cell in cells]
+            cells = [legible(cell).strip("\ufeff\u200b\x1a\0").strip() for cell in cells]
             if any(cells):
                 yield line, cells
             line = reader.line_num + 1
