@@ -28,7 +28,7 @@ def blame(origin: str = PARAMS, joint: str = ": ") -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{origin}{joint}{error}") from None
+        raise type(error)(f"{origin}{joint}{error}") from None
 
 
 class Params(Section):
