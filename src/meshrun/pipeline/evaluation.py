@@ -48,7 +48,7 @@ def evaluate(
         with _collection(found, trained) as collection:
             with found.blame():
                 split, examples = _chosen(collection.examples, split, found, trained)
-            log.info("Scoring %d images of %s: the split %s.", len(examples), found.name, split)
+            log.info("Scoring %s (split: %s): %d images.", found.name, split, len(examples))
             skipped = [each._asdict() for each in collection.skipped]
             rows = runner.probabilities(map(collection.pixels, examples))
     classes = trained.classes
