@@ -54,6 +54,8 @@ def test_a_data_set_outside_the_list_is_tracked_and_then_reused_by_a_stage(new_w
     prepared = shell.json("prepare", "shapes")
     assert (shell.root / ".gitignore").read_text() == scaffold.GITIGNORE
     assert prepared["dvc_hash"] in (shell.root / "data/datasets/shapes.dvc").read_text()
+    (shell.root / "data/datasets/shapes/test-labels.npy").write_bytes(b"damaged in place")
+    shell.run("meshrun", "prepare", "shapes", "--force")
     shell.run("dvc", "config", "remote.store.url", tmp_path)
     assert "8 files pushed" in shell.run("dvc", "push", "--remote=store").stdout
 

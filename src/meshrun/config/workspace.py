@@ -13,6 +13,9 @@ PARAMS = "params.yaml"
 class Workspace:
     root: Path
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "root", Path(self.root).absolute())  # workers run in the root
+
     @classmethod
     def find(cls) -> "Workspace":
         """The nearest folder, from the current one up, that has a params.yaml."""

@@ -37,7 +37,7 @@ def download(dataset: Dataset) -> None:
 
 def prepare(dataset: Dataset, *, force: bool = False) -> PreparedData:
     """The prepared data, checked against its checksums and recorded in DVC."""
-    new = not _folders(dataset)[0].exists()
+    new = force or not _folders(dataset)[0].exists()  # damage may have reached the cache's link
     if isinstance(dataset.source, Stored):
         for folder in {*_folders(dataset), _unlisted_folder(dataset)} if force else []:
             try:
