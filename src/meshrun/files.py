@@ -1,5 +1,6 @@
 """Files that are either whole or absent, and JSON documents that carry a format version."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -43,6 +44,11 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
         os.link(source, target)
     except OSError:
         shutil.copyfile(source, target)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def write_json(path: Path, document: object) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SerializeAsAny, field_validator, model_validator
+from pydantic import AfterValidator, Field, SerializeAsAny, field_validator, model_validator
 
 from meshrun.config.section import (
     Count,
@@ -14,6 +14,7 @@ from meshrun.config.section import (
     Number,
     Section,
     choose,
+    is_a_pattern,
     validate,
 )
 from meshrun.errors import unknown
@@ -115,17 +116,8 @@ KINDS: dict[str, Mapping[str, type[Section]]] = {
 
 
 class Rule(Section):
-    match: str
+    match: Annotated[str, AfterValidator(is_a_pattern)]
     spec: list[str | list[str] | None]
-
-    @field_validator("match")
-    @classmethod
-    def _is_a_pattern(cls, match: str) -> str:
-        try:
-            re.compile(match)
-        except re.error as error:
-            raise ValueError(f"should be a regular expression ({error})") from None
-        return match
 
     @field_validator("spec", mode="before")
     @classmethod

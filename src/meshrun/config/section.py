@@ -1,5 +1,6 @@
 """Typed sections of params.yaml, and the wording of their mistakes."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
@@ -13,6 +14,14 @@ def _not_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
+
+
+def is_a_pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(f"should be a regular expression ({error})") from None
+    return text
 
 
 Integer = Annotated[int, BeforeValidator(_not_boolean)]

@@ -17,7 +17,7 @@ from urllib.request import url2pathname
 
 from meshrun import progress
 from meshrun.errors import InputError, MeshrunError, TransientError
-from meshrun.files import atomic
+from meshrun.files import atomic, sha256_of
 from meshrun.privacy import redact
 from meshrun.progress import log
 
@@ -57,12 +57,11 @@ def fetch(dataset: str, file: RemoteFile, mirrors: Sequence[str], cache: Path) -
     """The unpacked file in `cache`, checked, and downloaded first if it is not there."""
     target = cache / dataset / file.name.removesuffix(".gz")
     if target.exists():
-        with target.open("rb") as stream:
-            if hashlib.file_digest(stream, "sha256").hexdigest() != file.sha256:
-                raise DamagedError(
-                    f"{target} is truncated or altered: its checksum is wrong. "
-                    "Delete it, and it will be downloaded again."
-                )
+        if sha256_of(target) != file.sha256:
+            raise DamagedError(
+                f"{target} is truncated or altered: its checksum is wrong. "
+                "Delete it, and it will be downloaded again."
+            )
         return target
 
     own = os.environ.get("MESHRUN_MIRROR", "").rstrip("/")

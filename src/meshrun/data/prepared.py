@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshrun.errors import InputError
-from meshrun.files import read_json
+from meshrun.files import read_json, sha256_of
 from meshrun.progress import size
 
 FORMAT = 1
@@ -117,9 +117,8 @@ class PreparedData:
             path = self.folder / name
             if not path.is_file():
                 raise InputError(f"{path} is missing.")
-            with path.open("rb") as stream:
-                if hashlib.file_digest(stream, "sha256").hexdigest() != expected["sha256"]:
-                    raise InputError(f"{path} is truncated or altered: its checksum is wrong.")
+            if sha256_of(path) != expected["sha256"]:
+                raise InputError(f"{path} is truncated or altered: its checksum is wrong.")
 
     def to_json(self) -> dict[str, Any]:
         shown = ("classes", "image_shape", "splits", "fingerprint")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from meshrun.config.workspace import Workspace
 from meshrun.data import photos
-from meshrun.data.storage.archives import unpacked
+from meshrun.data.storage import files_at
 from meshrun.data.storage.file import File, is_junk, legible
 from meshrun.data.storage.places import place_of
 from meshrun.errors import InputError
@@ -65,14 +65,13 @@ def predict(
 
 def _files(path: str, workspace: Workspace) -> list[tuple[File, bool]]:
     """Each with whether it was named itself."""
-    place = place_of(path if "://" in path else str(Path(path).absolute()), workspace)
+    location = path if "://" in path else str(Path(path).absolute())
     shown = redact(path.encode(errors="surrogateescape").decode(errors="backslashreplace"))
-    file = place.as_file()
+    file = place_of(location, workspace).as_file()
     if file and not path.lower().endswith(_ARCHIVES):
         # A shell's `*` takes Thumbs.db along.
         return [(replace(file, name=shown), not is_junk(legible(Path(path).name)))]
-    inside = unpacked(file, workspace) if file else list(place.walk())
-    images, _ = photos.sort_out(sorted(inside, key=lambda each: each.name))
+    images, _ = photos.sort_out(files_at(location, workspace))
     if not images:
         raise InputError(f"{shown} has no images.")
     return [(replace(each, name=f"{shown.rstrip('/')}/{each.name}"), False) for each in images]

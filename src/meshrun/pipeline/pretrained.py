@@ -1,6 +1,5 @@
 """Fetch a ResNet's pretrained weights, and store them under the model's own variable paths."""
 
-import hashlib
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshrun.errors import InputError, TransientError
-from meshrun.files import atomic
+from meshrun.files import atomic, sha256_of
 from meshrun.models import code, resnet
 from meshrun.pipeline.job import Job
 from meshrun.privacy import redact
@@ -53,7 +52,7 @@ def weights_digest(job: Job) -> str | None:
         return None
     if model["weights"] == "imagenet":
         return IMAGENET[model["name"]].sha256
-    return _sha256(_own_file(job))
+    return sha256_of(_own_file(job))
 
 
 def fetch_weights(job: Job, plan: Plan) -> Path | None:
@@ -65,7 +64,7 @@ def fetch_weights(job: Job, plan: Plan) -> Path | None:
     if not target.exists():
         file = _published(IMAGENET[name]) if weights == "imagenet" else _own_file(job)
         with job.blame(), atomic(target) as draft:
-            if _sha256(file) != digest:
+            if sha256_of(file) != digest:
                 raise InputError(
                     f"model.weights: {file} is not the published file: its checksum is wrong. "
                     "Delete it, and it will be downloaded again."
@@ -132,8 +131,3 @@ def _converted(file: Path, plan: Plan, model: str) -> dict[str, NDArray[Any]]:
         if not (name.startswith("fc_") or name.endswith("num_batches_tracked")):
             raise InputError(f"model.weights: {file} is no {model} of timm's: it also has {name}.")
     return values
-
-
-def _sha256(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()

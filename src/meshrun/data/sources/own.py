@@ -1,6 +1,5 @@
 """Sources that must be looked into before anything is known of them."""
 
-import re
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -9,7 +8,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from meshrun.config.section import Count, Number
+from meshrun.config.section import Count, Number, is_a_pattern
 from meshrun.config.workspace import Workspace
 from meshrun.data import photos, splitting
 from meshrun.data.examples import SPLITS, Collection, Example, Listing
@@ -22,19 +21,11 @@ DEFAULT_SIZE = 224
 MOST_CLASSES = 100_000
 
 
-def _is_a_pattern(text: str) -> str:
-    try:
-        re.compile(text)
-    except re.error as error:
-        raise ValueError(f"should be a regular expression ({error})") from None
-    return text
-
-
 # YAML reads a folder called 2024 as a number.
 Text = Annotated[
     str, BeforeValidator(lambda x: str(x) if type(x) is int else x), Field(pattern=r"^[^\x00]+$")
 ]
-Pattern = Annotated[Text, AfterValidator(_is_a_pattern)]
+Pattern = Annotated[Text, AfterValidator(is_a_pattern)]
 Side = Annotated[Count, Field(le=2048)]
 
 
