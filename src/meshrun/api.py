@@ -10,6 +10,7 @@ from meshrun.pipeline.evaluation import evaluate
 from meshrun.pipeline.job import Dataset, Job, load, load_dataset
 from meshrun.pipeline.planning import plan
 from meshrun.pipeline.prediction import predict
+from meshrun.pipeline.regression import regress
 from meshrun.pipeline.restoring import restore
 from meshrun.pipeline.run import Run, start_run
 from meshrun.pipeline.variants import Grid, Variant, expand
@@ -40,6 +41,7 @@ __all__ = [
     "plan",
     "predict",
     "prepare",
+    "regress",
     "restore",
     "start_comparison",
     "start_run",

@@ -1,12 +1,15 @@
 """Files that are either whole or absent, and JSON documents that carry a format version."""
 
+import fcntl
 import hashlib
 import json
 import os
 import shutil
+import tempfile
+import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +39,26 @@ def atomic(path: Path) -> Iterator[Path]:
     finally:
         remove(draft)
         remove(replaced)
+
+
+@contextmanager
+def scratch_in(parent: Path) -> Iterator[Path]:
+    """A temporary folder. Those that killed processes have left beside it are removed."""
+    parent.mkdir(exist_ok=True)
+    for other in parent.iterdir():
+        with suppress(OSError):  # it is in use, or has just gone
+            if time.time() - other.stat().st_mtime > 60:  # a new one may not be held yet
+                with _held(other):
+                    remove(other)
+    with tempfile.TemporaryDirectory(dir=parent) as name, _held(Path(name)):
+        yield Path(name)
+
+
+@contextmanager
+def _held(folder: Path) -> Iterator[None]:
+    with (folder / ".held").open("a") as stream:
+        fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
 
 
 def link_or_copy(source: str | Path, target: str | Path) -> None:

@@ -161,6 +161,7 @@ def run(
 
 app.command()(judging.compare)
 app.command()(judging.verify)
+app.command()(judging.regress)
 app.command()(using.predict)
 app.command()(using.evaluate)
 app.command()(using.restore)

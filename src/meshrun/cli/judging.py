@@ -1,7 +1,8 @@
 """The commands that run several variants of an experiment."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer import Option
@@ -12,6 +13,7 @@ from meshrun.config.workspace import Workspace
 from meshrun.progress import log
 
 _EXIT_STATUS = {"agree": 0, "disagree": 1, "failed": 1, "inconclusive": 3}
+_EXIT_STATUS |= {"ok": 0, "regression": 1}
 
 
 def compare(
@@ -88,6 +90,51 @@ def verify(
     )
     _show(Workspace.find(), result, tables.verification(result), as_json)
     raise typer.Exit(_EXIT_STATUS[result["verdict"]])
+
+
+def regress(
+    experiment: Experiment,
+    baseline: Annotated[str, Option(metavar="PYTHON", help="The environment as it was.")],
+    candidate: Annotated[str, Option(metavar="PYTHON", help="The environment to be judged.")],
+    threshold: Annotated[
+        float, Option(metavar="SHARE", help="The loss of throughput that is a regression.")
+    ] = 0.05,
+    budget: Annotated[float, Option(metavar="SECONDS", help="The longest time to measure.")] = 600,
+    overrides: Set = None,
+    candidate_overrides: Annotated[
+        list[str] | None,
+        Option("--candidate-set", metavar="KEY=VALUE", help="As --set, for the candidate alone."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Check whether another environment trains more slowly, or to other losses.
+
+    Exits with 0 if it does not, 1 if it does, and 3 if the time ends before that is known.
+    """
+    from meshrun.pipeline import regression
+
+    result = regression.regress(
+        experiment,
+        _from_here(baseline),
+        _from_here(candidate),
+        overrides=overrides,
+        candidate_overrides=candidate_overrides,
+        threshold=threshold,
+        budget=budget,
+    )
+    show_regression(Workspace.find(), result, as_json)
+
+
+def show_regression(workspace: Workspace, result: Mapping[str, Any], as_json: bool) -> NoReturn:
+    from meshrun.reports import tables
+
+    _show(workspace, result, tables.regression(result), as_json)
+    raise typer.Exit(_EXIT_STATUS[result["verdict"]])
+
+
+def _from_here(python: str) -> str:
+    """A path on the command line starts at the current folder, not at the workspace's top."""
+    return str(Path(python).absolute()) if python and Path(python).exists() else python
 
 
 def _listed(text: str) -> list[str]:

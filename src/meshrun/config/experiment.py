@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, SerializeAsAny, field_validator, model_validator
 
+from meshrun.config.retraining import Retrain
 from meshrun.config.section import (
     Count,
     Fraction,
@@ -167,6 +168,8 @@ class Experiment(Section):
     log_every: Count = 20
     log_devices: bool = False
     stop_at_step: Count | None = None
+    # No part of a run's record: it changes no training, and a webhook's address is a secret.
+    retrain: Retrain | None = Field(None, exclude=True)
 
     @classmethod
     def parse(cls, value: object, where: str) -> Self:
@@ -184,6 +187,8 @@ class Experiment(Section):
         if fields.get("augment") is not None:
             augment = validate(Augment, fields["augment"], f"{where}.augment")
             fields["augment"] = None if augment == Augment() else augment
+        if fields.get("retrain") is not None:
+            fields["retrain"] = validate(Retrain, fields["retrain"], f"{where}.retrain")
         if fields.get("early_stopping"):
             fields.setdefault("keep", "best")
         return validate(cls, fields, where)

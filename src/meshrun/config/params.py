@@ -14,6 +14,7 @@ from pydantic import field_validator
 from meshrun.config import overrides as overriding
 from meshrun.config import yaml_text
 from meshrun.config.experiment import Experiment
+from meshrun.config.retraining import Retrain
 from meshrun.config.section import Section, validate
 from meshrun.config.workspace import PARAMS, Workspace
 from meshrun.errors import InputError, unknown
@@ -75,6 +76,14 @@ class Params(Section):
                 f"got {overrides!r}."
             )
         return overriding.as_mapping(overrides)
+
+    def retraining(self, name: str) -> Retrain | None:
+        """An experiment's `retrain`, whatever is wrong with its other keys."""
+        fields = self.experiments.get(name)
+        if not isinstance(fields, Mapping) or fields.get("retrain") is None:
+            return None
+        with blame():
+            return validate(Retrain, fields["retrain"], f"experiments.{name}.retrain")
 
     def built_from(self, dataset: str) -> list[str]:
         """The experiments of `dvc repro` that train on `dataset`."""

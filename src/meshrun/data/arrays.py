@@ -1,7 +1,6 @@
 """Images and labels from an .npz file, mapped from disk and never unpickled."""
 
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,8 +42,8 @@ class Part:
 
 @contextmanager
 def opened(file: File, workspace: Workspace) -> Iterator[list[Part]]:
-    with tempfile.TemporaryDirectory(prefix="arrays-", dir=workspace.state("")) as scratch:
-        arrays = _unpack(file, Budget(file, workspace), Path(scratch))
+    with workspace.scratch() as scratch:
+        arrays = _unpack(file, Budget(file, workspace), scratch)
         try:
             parts = _parts(arrays)
         except ValueError as error:

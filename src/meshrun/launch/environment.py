@@ -35,14 +35,15 @@ class Environment:
     libtpu: dict[str, str]  # the version of it that each package pins
 
     @classmethod
-    def of(cls, python: str | None, base: Path) -> "Environment":
-        """A relative path starts at `base`."""
+    def of(cls, python: str | None, base: Path, *, whole: bool = False) -> "Environment":
+        """A relative path starts at `base`. `whole` lists every package."""
+        packages = [] if whole else _PACKAGES
         if python is None:
-            return cls(sys.executable, **inventory.inventory(_PACKAGES))
+            return cls(sys.executable, **inventory.inventory(packages))
         path = find_python(python, base)
         try:
             done = subprocess.run(
-                [path, inventory.__file__, *_PACKAGES],
+                [path, inventory.__file__, *packages],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=60,

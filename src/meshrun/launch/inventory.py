@@ -1,10 +1,12 @@
 """What an interpreter has installed: `python inventory.py PACKAGE...` prints it as JSON.
 
+With no package named, it lists them all.
 It uses only the standard library, and imports none of the packages.
 """
 
 import json
 import platform
+import re
 import sys
 from contextlib import suppress
 from importlib import metadata
@@ -12,7 +14,8 @@ from importlib import metadata
 
 def inventory(packages: "list[str]") -> "dict[str, dict[str, str]]":
     versions, libtpu = {"python": platform.python_version()}, {}
-    for name in packages:
+    found = (re.sub(r"[-_.]+", "-", each.name or "").lower() for each in metadata.distributions())
+    for name in packages or sorted(set(found) - {""}):
         with suppress(metadata.PackageNotFoundError):
             about = metadata.metadata(name)
             versions[name] = about["Version"]

@@ -5,7 +5,6 @@ A data set that no stage covers lives in data/datasets/<name>, with a .dvc file 
 """
 
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -35,8 +34,11 @@ def download(dataset: Dataset) -> None:
         dataset.source.download(dataset.workspace)
 
 
-def prepare(dataset: Dataset, *, force: bool = False) -> PreparedData:
-    """The prepared data, checked against its checksums and recorded in DVC."""
+def prepare(dataset: Dataset, *, force: bool = False, strict: bool = False) -> PreparedData:
+    """The prepared data, checked against its checksums and recorded in DVC.
+
+    `strict` refuses to fall back on what was prepared from files that are gone.
+    """
     new = force or not _folders(dataset)[0].exists()  # damage may have reached the cache's link
     if isinstance(dataset.source, Stored):
         for folder in {*_folders(dataset), _unlisted_folder(dataset)} if force else []:
@@ -46,16 +48,25 @@ def prepare(dataset: Dataset, *, force: bool = False) -> PreparedData:
                 remove(folder)
         download(dataset)
         force = False
-    data = prepare_untracked(dataset, force=force)
-    stage = None
+    data = prepare_untracked(dataset, force=force, strict=strict)
     if dataset.stages:
-        stage = f"prepare@{dataset.stages[0]}"
         watching.note_data(dataset.workspace, dataset.stages[0], _signature_of(data, dataset))
-    dvc.record(dataset.workspace, data, stage, new=new)
+    dvc.record(dataset.workspace, data, _stage(dataset), new=new)
     return data
 
 
-def prepare_untracked(dataset: Dataset, *, force: bool = False) -> PreparedData:
+def push(dataset: Dataset, data: PreparedData) -> bool:
+    """Send `data` to DVC's default remote. False if there is none."""
+    return dvc.push(dataset.workspace, data, _stage(dataset))
+
+
+def _stage(dataset: Dataset) -> str | None:
+    return f"prepare@{dataset.stages[0]}" if dataset.stages else None
+
+
+def prepare_untracked(
+    dataset: Dataset, *, force: bool = False, strict: bool = False
+) -> PreparedData:
     """`prepare` for a DVC stage, whose output DVC records by itself."""
     folder, *others = _folders(dataset)
     with _lock(dataset.workspace):
@@ -70,7 +81,7 @@ def prepare_untracked(dataset: Dataset, *, force: bool = False) -> PreparedData:
             if any(folder.glob("*")):  # DVC leaves it empty, or absent, when it removes an output
                 PreparedData.open(folder)
         copies = _copies(dataset)
-        wanted = signature(dataset) if copies else None
+        wanted = signature(dataset, strict=strict) if copies else None
         with _or_prepare_again(dataset):
             data = next((copy for copy in copies if _signature_of(copy, dataset) == wanted), None)
             if data:
@@ -81,7 +92,7 @@ def prepare_untracked(dataset: Dataset, *, force: bool = False) -> PreparedData:
         return data if data.folder == folder else _clone(data, folder)
 
 
-def signature(dataset: Dataset) -> str | None:
+def signature(dataset: Dataset, *, strict: bool = False) -> str | None:
     """Of the source's files; or, as in a clone that lacks them, of data prepared from them."""
     with dataset.blame():
         try:
@@ -94,7 +105,7 @@ def signature(dataset: Dataset) -> str | None:
                 for copy in _copies(dataset)
                 if copy.folder in own and copy.origin["signature"].startswith(error.still_here)
             ]
-            if not copies:
+            if strict or not copies:
                 raise
             log.warning(
                 "%s Using what was prepared from it before, in %s.", error, copies[0].folder
@@ -119,9 +130,9 @@ def with_profile(job: Job, *, exact: bool) -> Job:
 @contextmanager
 def pinned(workspace: Workspace, data: PreparedData) -> Iterator[PreparedData]:
     """Hard links to `data`, so that a run keeps it even if it is prepared anew meanwhile."""
-    with tempfile.TemporaryDirectory(prefix="pinned-", dir=workspace.state("")) as scratch:
+    with workspace.scratch() as scratch:
         with _lock(workspace):
-            kept = _clone(data, Path(scratch, "data"))
+            kept = _clone(data, scratch / "data")
         if kept.fingerprint != data.fingerprint:
             raise InputError(f"{data.folder} changed as the run was starting. Start it again.")
         yield kept
@@ -137,7 +148,7 @@ def _folders(dataset: Dataset) -> list[Path]:
 
 
 def _unlisted_folder(dataset: Dataset) -> Path:
-    return dataset.workspace.root / "data" / "datasets" / dataset.name
+    return dataset.workspace.dvc_root / "data" / "datasets" / dataset.name
 
 
 def _signature_of(data: PreparedData, dataset: Dataset) -> str | None:

@@ -16,6 +16,7 @@ from meshrun.data.prepared import PreparedData
 from meshrun.errors import InputError, TransientError
 from meshrun.files import atomic, remove
 from meshrun.pipeline import dvc_cache
+from meshrun.privacy import redact
 from meshrun.progress import log
 
 _QUEUE_SECONDS = 600
@@ -32,7 +33,7 @@ def call(root: Path, *arguments: str) -> None:
     )
     if done.returncode:
         busy = any(sign in done.stderr for sign in _BUSY)
-        message = f"`dvc {' '.join(arguments)}` failed: {done.stderr.strip()}"
+        message = redact(f"`dvc {' '.join(arguments)}` failed: {done.stderr.strip()}")
         raise (TransientError if busy else InputError)(message)
 
 
@@ -42,7 +43,7 @@ def record(workspace: Workspace, data: PreparedData, stage: str | None, *, new: 
     DVC is started only for data that is `new` here (a fresh clone has hashes and no cache) or whose
     hash is not recorded. So a run on prepared data never collides with a `dvc repro`.
     """
-    root = workspace.root
+    root = workspace.dvc_root
     if not _is_set_up(root):
         log.warning("DVC does not keep this data: run `git init` and `dvc init` in %s.", root)
         return
@@ -70,7 +71,7 @@ def record(workspace: Workspace, data: PreparedData, stage: str | None, *, new: 
 
 def fetch(workspace: Workspace, digest: str, folder: Path) -> None:
     """Make `folder` from DVC's hash of it: out of the cache here, or else the default remote."""
-    root, pointer = workspace.root, folder.with_name(f"{folder.name}.dvc")
+    root, pointer = workspace.dvc_root, folder.with_name(f"{folder.name}.dvc")
     if not _is_set_up(root):
         raise InputError(f"{root} is no DVC repository. Work in a clone of the run's workspace.")
     if folder.exists():
@@ -95,6 +96,30 @@ def fetch(workspace: Workspace, digest: str, folder: Path) -> None:
                 f"`meshrun restore` and then `dvc push` in the workspace that trained on it."
                 f"\n{error}"
             ) from None
+
+
+def push(workspace: Workspace, data: PreparedData, stage: str | None) -> bool:
+    """Send what `record` has recorded to the default remote. False if there is none."""
+    root = workspace.dvc_root
+    if not _is_set_up(root):
+        return False
+    from dvc.config import Config, ConfigError
+
+    try:
+        remote = Config(str(root / ".dvc"))["core"].get("remote")
+    except ConfigError as error:
+        raise InputError(redact(f"DVC's configuration is wrong: {error}")) from None
+    if not remote:
+        return False
+    log.info("Pushing the data to DVC's remote %s.", remote)
+    try:
+        with FileLock(workspace.state("dvc.lock")):
+            call(root, "push", stage or f"{data.folder.relative_to(root)}.dvc")
+    except InputError as error:  # DVC does not tell an outage from a mistake
+        raise TransientError(
+            f"{error}\nTo train without pushing, set retrain.push=false."
+        ) from None
+    return True
 
 
 def _uncover_pointers(root: Path) -> None:

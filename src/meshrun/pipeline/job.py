@@ -119,4 +119,5 @@ def _dataset(workspace: Workspace, params: Params, name: str, asked_by: str) -> 
         raise InputError(asked_by + unknown("data set", name, params.datasets))
     source = choose(SOURCES, params.datasets[name], f"datasets.{name}", tag="source", noun="source")
     profile = source.profile(workspace) if isinstance(source, BuiltIn) else None
-    return Dataset(workspace, name, source, params.built_from(name), profile)
+    stages = [] if workspace.revision else params.built_from(name)
+    return Dataset(workspace, name, source, stages, profile)

@@ -6,9 +6,9 @@ import subprocess
 import time
 import uuid
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+from meshrun.config.workspace import Workspace
 from meshrun.data.prepared import PreparedData
 from meshrun.hardware.machine import Hardware
 from meshrun.launch.environment import Environment
@@ -65,13 +65,17 @@ def describe_origin(
         "hardware": hardware.to_json() | {"summary": hardware.summary()},
         "platform": platform.platform(),
         "packages": {"python": platform.python_version()} | versions,
-        "git": _git(job.workspace.root),
+        "git": _git(job.workspace),
         "user": _user(),
         "tags": dict(tags),
     }
 
 
-def _git(root: Path) -> dict[str, Any]:
+def _git(workspace: Workspace) -> dict[str, Any]:
+    if workspace.revision:
+        return {"commit": workspace.revision.commit, "dirty": False}
+    root = workspace.root
+
     def git(*arguments: str) -> str:
         command = ["git", "--no-optional-locks", *arguments]
         return subprocess.check_output(command, cwd=root, text=True, stderr=subprocess.DEVNULL)

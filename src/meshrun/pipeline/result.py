@@ -14,10 +14,11 @@ _FIGURES = {
         "validation_accuracy",
         "images_per_second",
         "train_seconds",
+        "data_wait_share",
         "weights_sha256",
         "peak_device_memory_bytes",
     ],
-    "measured": ["peak_memory_bytes"],
+    "measured": ["peak_memory_bytes", "warnings"],
     "evaluated": ["test_accuracy", "test_macro_f1"],
     "probed": [],
 }

@@ -23,6 +23,7 @@ from meshrun.pipeline.narration import Narrator
 from meshrun.pipeline.pretrained import fetch_weights
 from meshrun.pipeline.provenance import describe_run
 from meshrun.pipeline.result import write_result
+from meshrun.pipeline.speed import speed_warnings
 from meshrun.progress import log
 from meshrun.reports.scores import class_scores
 from meshrun.sharding.plan import Plan
@@ -59,12 +60,15 @@ class Run:
             narrator.catch_up()
             peak.sample(process_id)
 
-        self._work("train", watch)
-        self.folder.events.append("measured", peak_memory_bytes=peak.bytes)
+        self.work("train", watch)
+        warnings = speed_warnings(self._workspace, self.folder)
+        for warning in warnings:
+            log.warning("%s", warning)
+        self.folder.events.append("measured", peak_memory_bytes=peak.bytes, warnings=warnings)
 
     def probe(self, nudge: int = 0) -> None:
         """Train for `meshrun verify`, which keeps what each layer computed, and no model."""
-        self._work("probe", nudge=nudge)
+        self.work("probe", nudge=nudge)
         self.folder.events.append("probed")
 
     def evaluate(self) -> float:
@@ -72,7 +76,7 @@ class Run:
         from meshrun.reports.classes import SCORE_REPORTS, report_scores
         from meshrun.reports.mistakes import REPORTS, report_mistakes
 
-        scores = self._work("evaluate")
+        scores = self.work("evaluate")
         report_mistakes(self.folder, self._data)
         with np.load(self.folder.predictions) as file:
             by_class = class_scores(file["label"], file["predicted"], self._data.classes)
@@ -82,7 +86,8 @@ class Run:
         log.info("Test accuracy: %.2f%%", 100 * scores["test_accuracy"])
         return float(scores["test_accuracy"])
 
-    def _work(self, job: str, watch: Callable[[int], None] = lambda _: None, **more: int) -> Any:
+    def work(self, job: str, watch: Callable[[int], None] = lambda _: None, **more: Any) -> Any:
+        """One of the worker's jobs, on this run. No part of the public API."""
         record, workspace = self.folder.read_record(), self._workspace
         config = record["experiment"]
         paths: dict[str, Path | None] = {

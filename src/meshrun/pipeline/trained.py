@@ -40,7 +40,7 @@ class Trained:
     def form(self) -> Form:
         return Form(tuple(self.card["image_shape"]), self.card.get("resize", "stretch"))
 
-    def runner(self, engine: str | None, python: str | None) -> "Runner":
+    def runner(self, engine: str | None, python: str | None, accelerator: str = "auto") -> "Runner":
         """On the engine that trained it if that is installed, and else on any."""
         if engine and engine not in ENGINES:
             raise InputError(f"--engine: {unknown('engine', engine, ENGINES)}")
@@ -48,7 +48,7 @@ class Trained:
         preferred = sorted(ENGINES, key=lambda name: name != self.card.get("engine"))
         installed = [name for name in preferred if not hardware.engines[name].missing]
         engine = engine or (installed or preferred)[0]
-        accelerator = hardware.choose(engine, "auto")
+        accelerator = hardware.choose(engine, accelerator)
         devices = hardware.of_kind(accelerator)
         count = devices[0].cores or len(devices)
         return Runner(self, engine, find_python(python, Path.cwd()), accelerator, count)
@@ -102,9 +102,8 @@ def open_trained(reference: str | Path, workspace: Workspace | None) -> Iterator
     """`reference` is a run folder, an MLflow model's URI, or a copy of such a model."""
     with suppress(InputError):
         workspace = workspace or Workspace.find()
-    # A system's temporary folder may be in memory.
-    beside = workspace.state("") if workspace else None
-    with tempfile.TemporaryDirectory(prefix="meshrun-", dir=beside) as name:
+    temporary = workspace.scratch() if workspace else tempfile.TemporaryDirectory(prefix="meshrun-")
+    with temporary as name:
         scratch = Path(name)
         workspace = workspace or Workspace(scratch)
         path = Path(reference).absolute()

@@ -1,5 +1,6 @@
 """`meshrun verify`: run an experiment on every engine and plan, and judge whether they agree."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -93,8 +94,19 @@ def verify(
     return family.result
 
 
+def check_pair(family: Family, data: PreparedData, reference: Cell, other: Cell) -> dict[str, Any]:
+    """The same method on two cells. If they agree, their sensitivity is not looked into."""
+    (_, outcome), _ = _run_all(family, data, [reference, other], always_nudge=False)
+    status, reason, _ = outcome.judgement
+    if status == "failed":
+        if not re.search("became (NaN|infinite)", reason or ""):
+            raise MeshrunError(f"{other.name} failed: {reason}")
+        status = "disagrees"
+    return {"status": status, "reason": reason, "max_difference": max(outcome.losses, default=None)}
+
+
 def _run_all(
-    family: Family, data: PreparedData, cells: list[Cell]
+    family: Family, data: PreparedData, cells: list[Cell], *, always_nudge: bool = True
 ) -> tuple[list[_Outcome], list[_Outcome]]:
     outcomes: list[_Outcome] = []
     for number, cell in enumerate(cells, 1):
@@ -114,6 +126,9 @@ def _run_all(
             told if number > 1 else "the reference",
         )
     assert reference
+    traced = [each.trace for each in outcomes if each.trace]
+    if not always_nudge and all(agreement.judge(reference, t, []).status == "ok" for t in traced):
+        return outcomes, []
 
     nudged: list[_Outcome] = []
     for nudge in range(1, _MOST_NUDGES + 1):

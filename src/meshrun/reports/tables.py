@@ -1,4 +1,4 @@
-"""Comparisons and verifications as plain text, for the terminal and for MLflow's description."""
+"""Comparisons, verifications and regression checks as plain text, for terminals and MLflow."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -47,6 +47,42 @@ def verification(document: Mapping[str, Any]) -> str:
         rows.append([cell["name"], *texts, cell["status"]])
     heading = f"Largest relative differences from: {document['reference']}"
     return _paragraphs([heading, *_table(rows)], _reasons(cells), [document["conclusion"]])
+
+
+def regression(document: Mapping[str, Any]) -> str:
+    rows = [["", "baseline", "candidate", "ratio", "90% interval", ""]]
+    for name, figure in document["figures"].items():
+        label, style = _FIGURES[name]
+        rows.append([label, style(figure["baseline"]), style(figure["candidate"])])
+        rows[-1] += [f"{figure['ratio']:.3f}", "{:.3f} to {:.3f}".format(*figure["interval"])]
+        rows[-1].append("worse" * figure["worse"])
+    floor, losses = 1 - document["threshold"], document["losses"]
+    speed = {
+        "ok": f"the candidate has at least {floor:g} of the baseline's",
+        "regression": f"the candidate has under {floor:g} of the baseline's",
+        "inconclusive": f"the budget ended with {floor:g} inside the interval. Raise --budget",
+    }[document["throughput_verdict"]]
+    agreement = {
+        "ok": f"they agree, to {losses['max_difference'] or 0:.1e}.",
+        "disagrees": f"they disagree: {losses['reason']}",
+        "inconclusive": "they differ, but so they do by rounding alone. Try --set stop_at_step=5.",
+    }[losses["status"]]
+    findings = [
+        f"Throughput, after {len(document['rounds'])} rounds: {speed}.",
+        f"Losses: {agreement}",
+        f"Verdict: {document['verdict']}",
+    ]
+    return _paragraphs(_packages(document["packages"]), _table(rows), findings)
+
+
+def _packages(packages: Mapping[str, Row], most: int = 12) -> list[str]:
+    rows = [[name, *each.values()] for name, each in packages.items() if all(each.values())]
+    lines = _table([["package", "baseline", "candidate"], *rows]) if rows else []
+    for side, other in [("baseline", "candidate"), ("candidate", "baseline")]:
+        if only := [name for name, each in packages.items() if not each[other]]:
+            more = f" and {len(only) - most} more, which --json lists" * (len(only) > most)
+            lines.append(f"Only the {side} has: {', '.join(only[:most])}{more}")
+    return lines or ["The two environments have the same packages."]
 
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -173,6 +173,8 @@ class Delivery:
                 client.set_tag(run_id, "weights_sha256", event["weights_sha256"])
                 if not self._folder.probe.exists():  # a probe keeps no model
                     log_model(client, run_id, self._folder)
+            elif event["event"] == "measured" and event.get("warnings"):
+                client.set_tag(run_id, "warnings", "\n".join(event["warnings"])[:5000])
             elif event["event"] == "judged":
                 for key, value in event["tags"].items():
                     client.set_tag(run_id, key, value)

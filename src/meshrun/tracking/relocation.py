@@ -7,11 +7,13 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-_PATHS = {
-    "experiments": "artifact_location",
-    "runs": "artifact_uri",
-    "logged_models": "artifact_location",
-}
+_PATHS = [
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+]
 
 
 def relocate(database: Path, root: str) -> None:
@@ -27,7 +29,7 @@ def relocate(database: Path, root: str) -> None:
             if location and location.startswith("file:") and marker in location
         }
         for old in old_roots - {f"{root}/"}:
-            for table, column in _PATHS.items():
+            for table, column in _PATHS:
                 connection.execute(
                     f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
                     f"WHERE substr({column}, 1, length(:old)) = :old",

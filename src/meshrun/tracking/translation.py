@@ -17,7 +17,14 @@ _METRICS = {
     "compiled": (None, ["devices", "processes", "compile_seconds"]),
     "trained": (
         None,
-        ["steps", "kept_epoch", "images_per_second", "train_seconds", "peak_device_memory_bytes"],
+        [
+            "steps",
+            "kept_epoch",
+            "images_per_second",
+            "train_seconds",
+            "data_wait_share",
+            "peak_device_memory_bytes",
+        ],
     ),
     "measured": (None, ["peak_memory_bytes"]),
     "evaluated": (None, ["test_accuracy", "test_macro_f1"]),
@@ -28,7 +35,7 @@ _METRICS = {
 def metrics(event: Event) -> Iterator[tuple[str, float, int]]:
     """(name, value, step) for each figure in `event`."""
     for name, value in event.get("metrics", {}).items():
-        yield name, value, 0
+        yield name, value, event.get("round", 0)
     if event["event"] == "trained" and event.get("kept_epoch", 0) < event.get("epochs", 0):
         # MLflow shows a metric's last point, which should be the kept model's.
         yield "validation_accuracy", event["validation_accuracy"], event["epochs"] + 1

@@ -78,13 +78,18 @@ class Trainer:
         self._trunk = trunk.weights
         return head
 
-    def train(self) -> None:
-        engine, plan, events = self._engine, self._plan, self._folder.events
-        placement = Placement(engine, plan, self._model, plan.optimizer_slots)
+    def _placed(self) -> tuple[Placement, State, Batch, Clock]:
+        """The initial state and the first step's inputs, on the devices."""
+        placement = Placement(self._engine, self._plan, self._model, self._plan.optimizer_slots)
         state = placement.place(self._initial_value)
         epoch = self._epoch(1)
         batch, clock = self._inputs(epoch, 1)
         placement.check_batch(batch, epoch.batch(1))
+        return placement, state, batch, clock
+
+    def train(self) -> None:
+        engine, plan, events = self._engine, self._plan, self._folder.events
+        placement, state, batch, clock = self._placed()
 
         started = time.perf_counter()
         step_function = engine.compile_step(self._program, state, batch, clock)
@@ -108,7 +113,7 @@ class Trainer:
             recorder.begin_epoch(number, started if number == 1 else time.perf_counter())
             epoch = self._epoch(number)
             steps = range(epoch.steps.start, min(epoch.steps.stop, self._last_step + 1))
-            inputs = prefetched(partial(self._inputs, epoch), steps)
+            inputs = recorder.watching(prefetched(partial(self._inputs, epoch), steps))
             for step, (batch, clock) in zip(steps, inputs, strict=True):
                 state, figures = step_function(state, batch, clock)
                 recorder.add(step, self._learning_rate(step), figures)
@@ -135,6 +140,7 @@ class Trainer:
             validation_accuracy=accuracy,
             images_per_second=recorder.meter.steady_rate,
             train_seconds=recorder.meter.seconds,
+            data_wait_share=recorder.meter.waiting_share,
             weights_sha256=weights_sha256(weights),
             peak_device_memory_bytes=engine.peak_memory(),
         )

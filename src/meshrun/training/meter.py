@@ -11,11 +11,16 @@ class Meter:
         self._warm_up = 0.0
         self._lap = (0, 0.0)
         self.seconds = 0.0
+        self._waited = 0.0
 
     def resume(self, now: float) -> None:
         self._last = now
 
-    def step_ended(self, now: float) -> None:
+    def step_ended(self, now: float, fetching: tuple[float, float] = (0, 0)) -> None:
+        """`fetching` is when the loop asked for the step's batch, and when it got it."""
+        if self._steps:
+            # The loop runs ahead, so its wait costs nothing until the step before has ended.
+            self._waited += max(0, fetching[1] - max(fetching[0], self._last))
         self.seconds += now - self._last
         self._last = now
         self._steps += 1
@@ -26,6 +31,11 @@ class Meter:
         """Images a second since the last lap."""
         (steps, seconds), self._lap = self._lap, (self._steps, self.seconds)
         return (self._steps - steps) * self._batch_size / (self.seconds - seconds)
+
+    @property
+    def waiting_share(self) -> float:
+        """Of the time after the first step, the part in which the devices had no batch."""
+        return self._waited / (self.seconds - self._warm_up) if self._steps > 1 else 0.0
 
     @property
     def steady_rate(self) -> float:

@@ -3,15 +3,18 @@
 import math
 import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 from meshrun.engines.interface import Array, Engine
 from meshrun.errors import MeshrunError
 from meshrun.training.events import EventLog
 from meshrun.training.meter import DeviceRates, Meter
 
+T = TypeVar("T")
 # How far the loop may run ahead of the devices. It bounds the batches held in memory.
-_STEPS_IN_FLIGHT = 8
+STEPS_IN_FLIGHT = 8
 
 
 def diverged(what: str, value: float, step: int) -> MeshrunError:
@@ -30,6 +33,7 @@ class Recorder:
         self._thread = ThreadPoolExecutor(1, "recorder")
         self._pending: deque[Future[None]] = deque()
         self._diverged = False
+        self._fetching = (0.0, 0.0)
         self._batch_size = batch_size
         self.meter = Meter(batch_size)
 
@@ -39,9 +43,19 @@ class Recorder:
         self._epoch, self._steps, self._loss, self._accuracy = number, 0, 0.0, 0.0
         self.meter.resume(time.perf_counter())
 
+    def watching(self, batches: Iterator[T]) -> Iterator[T]:
+        """`batches`, noting how long each is waited for."""
+        asked = time.perf_counter()
+        for batch in batches:
+            self._fetching = (asked, time.perf_counter())
+            yield batch
+            asked = time.perf_counter()
+
     def add(self, step: int, learning_rate: float, figures: Array) -> None:
-        self._pending.append(self._thread.submit(self._record, step, learning_rate, figures))
-        self._wait_until(_STEPS_IN_FLIGHT)
+        self._pending.append(
+            self._thread.submit(self._record, step, learning_rate, figures, self._fetching)
+        )
+        self._wait_until(STEPS_IN_FLIGHT)
 
     def end_epoch(self) -> dict[str, float]:
         self._wait_until(0)
@@ -54,11 +68,13 @@ class Recorder:
         while self._pending and (len(self._pending) > in_flight or self._pending[0].done()):
             self._pending.popleft().result()
 
-    def _record(self, step: int, learning_rate: float, figures: Array) -> None:
+    def _record(
+        self, step: int, learning_rate: float, figures: Array, fetching: tuple[float, float]
+    ) -> None:
         loss, accuracy = map(float, self._engine.fetch(figures))
         if self._diverged:
             return
-        self.meter.step_ended(now := time.perf_counter())
+        self.meter.step_ended(now := time.perf_counter(), fetching)
         line = {"step": step, "loss": loss, "epoch": self._epoch, "learning_rate": learning_rate}
         if not math.isfinite(loss):
             self._diverged = True

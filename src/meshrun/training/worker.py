@@ -72,6 +72,13 @@ def probe(features: str, pretrained: str | None, nudge: int, **where: str) -> No
     Probe(*opened, Path(features), Path(pretrained) if pretrained else None, nudge=nudge).train()
 
 
+def time_steps(features: str, pretrained: str | None, socket: str, **where: str) -> None:
+    opened = _open(**where)
+    from meshrun.training.timer import Timer
+
+    Timer(*opened, Path(features), Path(pretrained) if pretrained else None).serve(socket)
+
+
 def evaluate(**where: str) -> dict[str, float]:
     opened = _open(**where)
     from meshrun.training import evaluation
@@ -105,6 +112,7 @@ _JOBS: dict[str, Callable[..., object]] = {
     "describe": describe,
     "train": train,
     "probe": probe,
+    "time": time_steps,
     "evaluate": evaluate,
     "predict": predict,
 }

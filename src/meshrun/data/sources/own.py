@@ -71,6 +71,7 @@ class Own(Source):
                 "duplicates": duplicates,
                 "warnings": warnings + more,
                 "paths": {split: [e.path for e in members[split]] for split in SPLITS},
+                "contents": {split: [e.content[:16] for e in members[split]] for split in SPLITS},
             }
             splits = {split: _examples(collection, members[split], classes) for split in SPLITS}
             yield Contents(collection.image_shape, classes, splits, origin, collection.decoded)

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import sys
-import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -76,7 +75,7 @@ class Tfds(Photos):
         output.unlink(missing_ok=True)
         if pack:
             log.info("TensorFlow Datasets is building %s. Its progress is in %s", self.name, output)
-        with tempfile.TemporaryDirectory(prefix="tfds-", dir=workspace.state("")) as scratch:
+        with workspace.scratch() as scratch:
             data_dir = self.data_dir or os.environ.get("TFDS_DATA_DIR")
             if data_dir and "://" not in data_dir:
                 data_dir = str(workspace.locate(data_dir))

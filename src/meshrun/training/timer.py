@@ -1,0 +1,58 @@
+"""A run for `meshrun regress`: the ordinary steps, in bursts that the parent calls for.
+
+Requests and answers are lines of JSON on a Unix socket. It ends when the parent hangs up.
+"""
+
+import json
+import socket
+import time
+from collections import deque
+from functools import lru_cache
+
+from meshrun.engines.interface import Array, Batch, Clock
+from meshrun.threads import prefetched
+from meshrun.training.loop import Trainer
+from meshrun.training.recorder import STEPS_IN_FLIGHT
+
+
+class Timer(Trainer):
+    def serve(self, address: str) -> None:
+        _, self._state, self._first_batch, self._first_clock = self._placed()
+        self._epochs, self._done = lru_cache(2)(self._epoch), 0
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(address)
+            for line in connection.makefile():
+                request = json.loads(line)
+                seconds = self._burst(request["steps"]) if "steps" in request else self._compile()
+                answer = {"seconds": seconds, "device_memory": self._engine.peak_memory()}
+                connection.sendall(json.dumps(answer).encode() + b"\n")
+
+    def _compile(self) -> float:
+        """With the first step, in which some engines do their compiling."""
+        started = time.perf_counter()
+        inputs = self._first_batch, self._first_clock
+        self._step = self._engine.compile_step(self._program, self._state, *inputs)
+        self._state, figures = self._step(self._state, *inputs)
+        self._engine.fetch(figures)
+        return time.perf_counter() - started
+
+    def _burst(self, count: int) -> float:
+        steps = range(self._done, self._done + count)
+        self._done += count
+        running: deque[Array] = deque()
+        started = None
+        for batch, clock in prefetched(self._inputs_after, steps):
+            started = started or time.perf_counter()  # in a run, the first batch would be waiting
+            self._state, figures = self._step(self._state, batch, clock)
+            running.append(figures)
+            if len(running) > STEPS_IN_FLIGHT:
+                self._engine.fetch(running.popleft())
+        for figures in running:
+            self._engine.fetch(figures)
+        assert started
+        return time.perf_counter() - started
+
+    def _inputs_after(self, done: int) -> tuple[Batch, Clock]:
+        """The experiment's steps, and then the same again."""
+        done %= self._last_step
+        return self._inputs(self._epochs(done // self._steps_per_epoch + 1), done + 1)
