@@ -9,7 +9,7 @@ KIND := $(or $(ACCELERATOR),$$(.venv/bin/python -m meshrun.hardware))
 EXTRA := $$(echo $(KIND) | sed -n 's/^tpu$$/--extra tpu/p; s/^gpu$$/--extra cuda/p')
 INSTALLED := .venv/.installed$(ACCELERATOR)
 
-.PHONY: help setup setup-all demo up test test-all lint verify bench bench-accuracy bench-engines bench-photos
+.PHONY: help setup setup-all demo up test test-all lint verify bench bench-accuracy bench-engines bench-photos bench-regress
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-16s %s\n", $$1, $$2}'
@@ -28,7 +28,7 @@ $(INSTALLED): pyproject.toml uv.lock | .venv/bin/uv
 setup: $(INSTALLED)  ## Install uv, meshrun, JAX and its driver for this machine's accelerator
 
 setup-all: setup  ## Add TensorFlow, PyTorch, TFDS and buckets (about 9 GB)
-	$(SYNC) $(EXTRA) --extra tensorflow --extra torch --extra tfds --extra s3 --extra gs --group reference
+	$(SYNC) $(EXTRA) --extra tensorflow --extra torch --extra tfds --extra s3 --extra gs --group reference --group servers
 
 demo: setup  ## Run the Prefect flow on MNIST
 	@.venv/bin/meshrun demo
@@ -40,7 +40,8 @@ test: setup  ## The quick tests, with JAX alone
 	.venv/bin/pytest -n 2 --dist loadfile -m "not heavy"
 	@echo "Left to 'make test-all': other engines, verify and compare, installing from a wheel"
 	@echo "and from git, the demo, DVC reruns and remotes, cancelling in Prefect, loading from"
-	@echo "MLflow, its outages, all of MNIST, buckets, TFDS, pretrained weights and serving."
+	@echo "MLflow, its outages, all of MNIST, buckets, TFDS, pretrained weights, serving,"
+	@echo "retraining, a team's servers, regress, and the pages in a browser."
 
 # A real S3 server for the tests of buckets, which are skipped without one.
 .venv-minio/bin/minio:
@@ -72,3 +73,6 @@ bench-engines: setup-all  ## Accuracy under Adam on each engine; mnist-tpu; resn
 bench-photos: setup-all  ## With PHOTOS=FOLDER: preparing, memory, `photos`, and cassava's recipe
 	.venv/bin/python -m benchmarks.preparing "$(PHOTOS)"
 	.venv/bin/python -m benchmarks.photos "$(PHOTOS)"
+
+bench-regress: setup  ## How often `meshrun regress` is right, in 20 trials each (over an hour)
+	.venv/bin/python -m benchmarks.regress

@@ -81,6 +81,7 @@ experiments:
     class_weight: balanced
     early_stopping: 10
     log_every: 200
+    # retrain: {cron: "0 2 * * *", timezone: UTC}    # see docs/retraining.md
 
   # Fine-tunes all of ResNet-50. It downloads 1.3 GB, and wants a GPU.
   cassava:

@@ -1,4 +1,4 @@
-# `meshrun up` serves these deployments, and `meshrun run` finds flows through them.
+# `meshrun up` and `meshrun worker` serve these deployments; `meshrun run` finds flows through them.
 name: meshrun
 
 deployments:
@@ -20,3 +20,16 @@ deployments:
     parameters:
       experiment: mnist
       vary: {devices: [1, 2]}
+
+  # It gets a schedule for each experiment that has the key `retrain` in params.yaml.
+  - name: default
+    entrypoint: flows/retrain.py:retrain
+    description: Retrain an experiment if anything has changed, and promote the result if it is better.
+    parameters:
+      experiment: mnist
+
+  - name: default
+    entrypoint: flows/regress.py:regress
+    description: Check whether another Python environment trains more slowly, or to other losses.
+    parameters:
+      experiment: mnist

@@ -1,8 +1,12 @@
-"""How often `meshrun regress` is right: on one environment twice, and on a slowed candidate."""
+"""How often `meshrun regress` is right: on one environment twice, and on a slowed candidate.
+
+It takes over an hour. Arguments choose trials by their numbers, to run it in parts.
+"""
 
 import shlex
 import sys
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +15,7 @@ from benchmarks import throttled
 from benchmarks.harness import spread, workspace
 
 TRIALS = 20
-# Every round of every trial starts two processes, so this is a model that compiles quickly.
+# Every third trial has this model, whose speed differs by 5% from one process to the next.
 MODEL = """\
 import keras
 from keras import layers
@@ -26,7 +30,7 @@ def build(input_shape, num_classes):
         layers.Dense(num_classes),
     ])
 """
-OVERRIDES = {"model": {"name": "two_convolutions:build"}, "optimizer": {"name": "sgd"}}
+OVERRIDES = {"model": "two_convolutions:build", "optimizer": "sgd"}
 
 
 def slowed(python: str, share: float, folder: Path) -> str:
@@ -37,18 +41,19 @@ def slowed(python: str, share: float, folder: Path) -> str:
     return str(script)
 
 
-def main(trials: int) -> None:
+def main(trials: Iterable[int]) -> None:
     with workspace() as (root, _):
         (root / "two_convolutions.py").write_text(MODEL)
         candidates = {"the same": sys.executable, "0.8 times": slowed(sys.executable, 0.8, root)}
         results: dict[str, list[Any]] = {name: [] for name in candidates}
-        for trial in range(1, trials + 1):
+        for trial in trials:
+            overrides = {} if trial % 3 else OVERRIDES
             for name, python in candidates.items():
                 result = meshrun.regress(
                     "mnist",
                     sys.executable,
                     python,
-                    overrides=OVERRIDES,
+                    overrides=overrides,
                     workspace=meshrun.Workspace(root),
                 )
                 results[name].append(result)
@@ -66,4 +71,4 @@ def main(trials: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else TRIALS)
+    main(list(map(int, sys.argv[1:])) or range(1, TRIALS + 1))

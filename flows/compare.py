@@ -3,7 +3,6 @@
 from typing import Any
 
 from prefect import flow
-from prefect.runtime import flow_run
 
 import meshrun
 from tasks import steps, variants
@@ -28,7 +27,7 @@ def compare(
     grid = variants.expand(
         meshrun.load(experiment, overrides), steps.detect_hardware(), vary, seeds
     )
-    tags = {"prefect_flow_run": str(flow_run.name), "prefect_flow_run_id": str(flow_run.id)}
+    tags = steps.flow_tags()
     with meshrun.start_comparison(grid, tags=tags, on_tracked=steps.link_to_mlflow) as comparison:
         # They share the devices, so none may start before the last has ended. One that fails
         # leaves its task Failed, and the rest go on.

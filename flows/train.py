@@ -3,29 +3,31 @@
 from typing import Any
 
 from prefect import flow
-from prefect.runtime import flow_run
 
 import meshrun
 from tasks import steps
 
 
 @flow
-def train(experiment: str = "mnist", overrides: dict[str, Any] = {}) -> dict[str, Any]:
+def train(
+    experiment: str = "mnist", overrides: dict[str, Any] = {}, revision: str | None = None
+) -> dict[str, Any]:
     """Train and evaluate an experiment, and track it in MLflow.
 
     Args:
         experiment: A name under `experiments` in params.yaml.
         overrides: Dotted keys of the experiment, such as {"optimizer.learning_rate": 0.01}.
+        revision: A git branch, tag or commit to take parameters and model code from.
     """
-    job = meshrun.load(experiment, overrides)
-    data = steps.prepare(steps.download(job.dataset))
-    hardware = steps.detect_hardware(wait_for=[data])
-    plan = steps.plan(job, hardware)
-    tags = {"prefect_flow_run": str(flow_run.name), "prefect_flow_run_id": str(flow_run.id)}
-    with meshrun.start_run(
-        job, data, hardware, plan, tags=tags, on_tracked=steps.link_to_mlflow
-    ) as run:
-        steps.evaluate(steps.train(run, wait_for=[plan]))
+    with meshrun.checked_out(revision) as workspace:
+        job = meshrun.load(experiment, overrides, workspace)
+        data = steps.prepare(steps.download(job.dataset))
+        hardware = steps.detect_hardware(wait_for=[data])
+        plan = steps.plan(job, hardware)
+        with meshrun.start_run(
+            job, data, hardware, plan, tags=steps.flow_tags(), on_tracked=steps.link_to_mlflow
+        ) as run:
+            steps.evaluate(steps.train(run, wait_for=[plan]))
     return run.result
 
 

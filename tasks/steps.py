@@ -6,6 +6,7 @@ from typing import Any
 from prefect import State, task
 from prefect.artifacts import create_link_artifact
 from prefect.cache_policies import NO_CACHE
+from prefect.runtime import flow_run
 
 import meshrun
 
@@ -52,6 +53,10 @@ def train(run: meshrun.Run) -> meshrun.Run:
 @task(retries=1, retry_delay_seconds=2, retry_condition_fn=may_pass, cache_policy=NO_CACHE)
 def evaluate(run: meshrun.Run) -> float:
     return run.evaluate()
+
+
+def flow_tags() -> dict[str, str]:
+    return {"prefect_flow_run": str(flow_run.name), "prefect_flow_run_id": str(flow_run.id)}
 
 
 def link_to_mlflow(url: str) -> None:

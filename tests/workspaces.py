@@ -42,6 +42,21 @@ experiments:
     optimizer: {name: sgd, learning_rate: 0.01, momentum: 0.9}
 """
 
+# For a folder of made-up photos. It lacks the value of `retrain`.
+PETS = """\
+datasets:
+  pets: {source: folder, path: photos, image_size: 8, validation: 0.25}
+experiments:
+  pets:
+    dataset: pets
+    model: {name: pooled_cnn, padding: same}
+    devices: 1
+    batch_size: 16
+    epochs: 12
+    optimizer: {name: adam, learning_rate: 0.003}
+    retrain: %s
+"""
+
 
 class Shell:
     """A terminal in a folder."""

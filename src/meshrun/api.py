@@ -10,12 +10,16 @@ from meshrun.pipeline.evaluation import evaluate
 from meshrun.pipeline.job import Dataset, Job, load, load_dataset
 from meshrun.pipeline.planning import plan
 from meshrun.pipeline.prediction import predict
-from meshrun.pipeline.regression import regress
+from meshrun.pipeline.regression import NotOkError, regress
+from meshrun.pipeline.reporting import report
 from meshrun.pipeline.restoring import restore
+from meshrun.pipeline.revisions import checked_out
 from meshrun.pipeline.run import Run, start_run
 from meshrun.pipeline.variants import Grid, Variant, expand
 from meshrun.pipeline.verification import verify
 from meshrun.pipeline.whole import train
+from meshrun.retraining.attempt import Retraining, retrain, start_retraining
+from meshrun.retraining.rollback import rollback
 from meshrun.services.flow_logs import log_to_prefect
 from meshrun.sharding.plan import Plan
 
@@ -25,11 +29,14 @@ __all__ = [
     "Grid",
     "Hardware",
     "Job",
+    "NotOkError",
     "Plan",
     "PreparedData",
+    "Retraining",
     "Run",
     "Variant",
     "Workspace",
+    "checked_out",
     "compare",
     "detect_hardware",
     "download",
@@ -42,8 +49,12 @@ __all__ = [
     "predict",
     "prepare",
     "regress",
+    "report",
     "restore",
+    "retrain",
+    "rollback",
     "start_comparison",
+    "start_retraining",
     "start_run",
     "train",
     "verify",

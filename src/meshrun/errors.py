@@ -2,7 +2,7 @@
 
 import difflib
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class MeshrunError(Exception):
@@ -36,3 +36,9 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     listing = f" Choose from: {', '.join(choices)}." if choices else " There are none."
     return f"unknown {kind} {name!r}.{hint}{listing}"
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    """The first few, quoted."""
+    more = f" and {len(names) - most:,} more" * (len(names) > most)
+    return ", ".join(map(repr, names[:most])) + more

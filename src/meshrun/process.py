@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from meshrun import leash
@@ -13,18 +13,18 @@ from meshrun import leash
 @contextmanager
 def leashed(
     command: Sequence[str | Path],
-    log: Path,
+    log: Path | None,
     *,
     env: Mapping[str, str] = {},
     cwd: Path | None = None,
     grace_seconds: float = 10,
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Run `command` for the length of the block, with its output appended to `log`.
+    """Run `command` for the length of the block, with its output appended to `log` or stderr.
 
     It gets a session of its own, so Ctrl-C reaches the owner alone, which stops things in order.
     A command that a signal ended has the status 128 + the signal's number.
     """
-    with log.open("ab") as output:
+    with log.open("ab") if log else nullcontext(2) as output:
         process = subprocess.Popen(
             [sys.executable, "-IS", leash.__file__, str(grace_seconds), *command],
             stdin=subprocess.PIPE,

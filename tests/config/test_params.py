@@ -136,12 +136,15 @@ def test_every_shipped_experiment_loads():
 
 def test_the_reference_has_every_key():
     from meshrun.config.experiment import KINDS, Augment, Experiment
+    from meshrun.config.retraining import Retrain
     from meshrun.data.sources import SOURCES
     from meshrun.models import MODELS
 
     reference = (REPOSITORY / "docs/params.md").read_text()
     kinds = SOURCES | KINDS["optimizer"] | KINDS["schedule"]
     keys = {
-        key for section in [Experiment, Augment, *kinds.values()] for key in section.model_fields
+        key
+        for section in [Experiment, Augment, Retrain, *kinds.values()]
+        for key in section.model_fields
     }
     assert {word for word in {*keys, *kinds, *MODELS} if f"`{word}`" not in reference} == set()

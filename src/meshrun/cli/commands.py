@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from meshrun.cli import judging, using
+from meshrun.cli import judging, retraining, using
 from meshrun.cli.options import Experiment, Json, Set
 from meshrun.cli.terminal import describe_result, show
 from meshrun.config.workspace import Workspace
@@ -141,7 +141,7 @@ def train(
 
 @app.command()
 def run(
-    flow: Annotated[str, Argument(help="A flow in prefect.yaml: train-mnist, train or compare.")],
+    flow: Annotated[str, Argument(help="A flow in prefect.yaml, such as train-mnist.")],
     parameters: Annotated[
         list[str] | None,
         Option("--param", "-p", metavar="KEY=VALUE", help="A flow parameter, in YAML. Repeatable."),
@@ -151,17 +151,26 @@ def run(
 ) -> None:
     """Run a Prefect flow, with or without `meshrun up`."""
     from meshrun.config.overrides import as_mapping
+    from meshrun.pipeline.regression import NotOkError
     from meshrun.services.flows import run_flow
 
     workspace, given = Workspace.find(), as_mapping(parameters)
     if overrides:
         given["overrides"] = as_mapping(given.get("overrides")) | as_mapping(overrides)
-    _show_result(workspace, run_flow(workspace, flow, given), as_json)
+    try:
+        result = run_flow(workspace, flow, given)
+    except NotOkError as error:
+        result = error.result
+    _show_result(workspace, result, as_json)
 
 
 app.command()(judging.compare)
 app.command()(judging.verify)
 app.command()(judging.regress)
+app.command()(judging.report)
+app.command()(retraining.retrain)
+app.command()(retraining.rollback)
+app.command()(retraining.worker)
 app.command()(using.predict)
 app.command()(using.evaluate)
 app.command()(using.restore)
@@ -181,11 +190,13 @@ def up(
             "prefect_url": services.prefect_ui,
             "mlflow_url": services.mlflow_ui,
             "deployments": services.deployments,
+            "schedules": services.schedules,
         }
+        scheduled = "".join(f"Schedule     {n}: {when}\n" for n, when in services.schedules.items())
         text = (
             f"Prefect      {services.prefect_ui}\n"
             f"MLflow       {services.mlflow_ui}\n"
-            f"Deployments  {', '.join(services.deployments)}\n"
+            f"Deployments  {', '.join(services.deployments)}\n{scheduled}"
             "Ready. Ctrl-C stops everything. In another terminal, in this workspace:\n"
             f"  prefect deployment run {services.deployments[0]} --watch"
         )
@@ -231,6 +242,10 @@ def _show_result(workspace: Workspace, result: Any, as_json: bool) -> None:
     # A user's own flow may return anything.
     if isinstance(result, dict) and {"variants", "summary", "mlflow_url"} <= result.keys():
         return judging.show_comparison(workspace, result, as_json)
+    if isinstance(result, dict) and {"decision", "champion_version", "changed"} <= result.keys():
+        return retraining.show_decision(workspace, result, as_json)
+    if isinstance(result, dict) and {"verdict", "ratio", "table"} <= result.keys():
+        judging.show_regression(workspace, result, as_json)
     is_run = isinstance(result, dict) and {"weights_sha256", "mlflow_url"} <= result.keys()
     text = describe_result(result, served=Store(workspace).is_server) if is_run else str(result)
     show(result, text, as_json=as_json)

@@ -1,11 +1,11 @@
-"""The commands that run several variants of an experiment."""
+"""The commands that set runs side by side."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from meshrun.cli.options import Experiment, Json, Set
 from meshrun.cli.terminal import describe_place, show
@@ -126,10 +126,33 @@ def regress(
 
 
 def show_regression(workspace: Workspace, result: Mapping[str, Any], as_json: bool) -> NoReturn:
-    from meshrun.reports import tables
-
-    _show(workspace, result, tables.regression(result), as_json)
+    _show(workspace, result, result["table"], as_json)
     raise typer.Exit(_EXIT_STATUS[result["verdict"]])
+
+
+def report(
+    runs: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[RUN]...",
+            help="A run's or a comparison's folder or MLflow id, or an experiment for its newest "
+            "10 runs. By default, the workspace's newest 10.",
+        ),
+    ] = None,
+    out: Annotated[Path, Option(metavar="FILE", help="The page.")] = Path("report.html"),
+    csv: Annotated[Path | None, Option(metavar="FILE", help="Also write a table.")] = None,
+    target: Annotated[
+        float | None,
+        Option(metavar="SHARE", help="The accuracy to time; by default the best that all reach."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Write one self-contained HTML page that sets runs side by side."""
+    from meshrun.pipeline import reporting
+
+    result = reporting.report(runs or [], out, csv=csv, target=target)
+    files = " and ".join(filter(None, [result["path"], result["csv"]]))
+    show(result, f"Wrote {files}.", as_json=as_json)
 
 
 def _from_here(python: str) -> str:

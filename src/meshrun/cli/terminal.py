@@ -97,7 +97,9 @@ def describe_result(result: Mapping[str, Any], *, served: bool) -> str:
 
 def describe_place(result: Mapping[str, Any], *, served: bool) -> str:
     rows = {"Run folder": result["run_dir"]}
-    if url := result["mlflow_url"]:
+    if report := result.get("report"):
+        rows["Report"] = report
+    if url := result.get("mlflow_charts_url") or result["mlflow_url"]:
         rows["MLflow"] = url if served else f"with `meshrun up` running, open {url}"
     else:
         rows["MLflow"] = "not delivered yet: run `meshrun sync`"

@@ -28,7 +28,7 @@ class Retrain(Section):
     max_recall_drop: Annotated[Number, Field(ge=0, le=1)] = 0.5
     push: bool = True
     keep_runs: Count = 10
-    webhook: str | None = Field(None, repr=False)
+    webhook: str | None = Field(default=None, repr=False)
     alert_after: Count = 3
 
     @property

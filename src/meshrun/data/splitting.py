@@ -6,7 +6,7 @@ from typing import Any
 
 from meshrun import randomness
 from meshrun.data.examples import SPLITS, Example
-from meshrun.errors import InputError, unknown
+from meshrun.errors import InputError, some, unknown
 
 
 def cut(examples: Sequence[Example], shares: Mapping[str, float]) -> list[str]:
@@ -83,7 +83,7 @@ def _thin(examples: Sequence[Example]) -> list[str]:
     for split in SPLITS[1:]:
         if absent := sorted(classes - {e.label for e in examples if e.split == split}):
             warnings.append(
-                f"The {split} split has no example of {_some(absent)}, so its scores say nothing "
+                f"The {split} split has no example of {some(absent)}, so its scores say nothing "
                 "of that. Add photos, or raise its share."
             )
     spread = [
@@ -91,7 +91,7 @@ def _thin(examples: Sequence[Example]) -> list[str]:
         for group, members in _by(examples, lambda example: example.group or "").items()
         if group and len({example.split for example in members}) > 1
     ]
-    warning = f"The source's own splits divide the group {_some(sorted(spread))}."
+    warning = f"The source's own splits divide the group {some(sorted(spread))}."
     return warnings + [warning] * bool(spread)
 
 
@@ -124,7 +124,3 @@ def _by(examples: Iterable[Example], key: Callable[[Example], str]) -> dict[str,
     for example in examples:
         grouped[key(example)].append(example)
     return grouped
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:3])) + f" and {len(names) - 3:,} more" * (len(names) > 3)

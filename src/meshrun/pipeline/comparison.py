@@ -3,9 +3,10 @@
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
-from meshrun.config.grid import Vary, format_settings
+from meshrun.config.grid import NAMED, Vary, format_settings
 from meshrun.config.overrides import Overrides
 from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError, MeshrunError
@@ -15,9 +16,15 @@ from meshrun.pipeline.family import Family
 from meshrun.pipeline.job import load
 from meshrun.pipeline.lifecycle import reason_for
 from meshrun.pipeline.planning import plan
+from meshrun.pipeline.reporting import write_report
 from meshrun.pipeline.variants import Grid, Variant, expand
 from meshrun.progress import log
 from meshrun.reports import tables
+from meshrun.tracking import translation
+from meshrun.training.run_folder import RunFolder
+
+_REPORTS = ("report.html", "report.csv")
+_MOST_COLUMNS = 8
 
 
 class NothingFinishedError(MeshrunError):
@@ -70,6 +77,24 @@ class Comparison:
         self._outcomes[variant.name] = {"status": "ok", "reason": None, "result": run.result}
         return run.result
 
+    def _conclude(self) -> None:
+        from meshrun.reports import digest, findings
+
+        document, folder = self._document(), self._family.folder.path
+        rows = document["variants"]
+        finished = [RunFolder(Path(row["result"]["run_dir"])) for row in rows if row["result"]]
+        view = document["report"] = None
+        if digests := list(map(digest.read_digest, finished)):
+            absent = {row["name"]: row["reason"] for row in rows if not row["result"]}
+            page, table = (folder / name for name in _REPORTS)
+            document["report"] = write_report(digests, absent, page, table)["path"]
+            keys = findings.differing([translation.parameters(each["record"]) for each in digests])
+            # Where keys were varied by name, the others only follow them.
+            varied = tuple(f"{key}." for key in [*self._grid.axes, "seed"])
+            view = [key for key in keys if NAMED in self._grid.axes or f"{key}.".startswith(varied)]
+            view = view[:_MOST_COLUMNS]
+        self._family.conclude(document, "Variants", self.table, attached=_REPORTS, view=view)
+
     def _document(self) -> dict[str, Any]:
         grid = self._grid
         untried = {"status": "skipped", "reason": "it was not started.", "result": None}
@@ -114,7 +139,7 @@ def start_comparison(
         try:
             yield comparison
         finally:  # what has run is worth keeping, even after Ctrl-C
-            family.conclude(comparison._document(), "Variants", comparison.table)
+            comparison._conclude()
         if not any(variant["result"] for variant in family.result["variants"]):
             raise NothingFinishedError(family.result)
 

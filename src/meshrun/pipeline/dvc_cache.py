@@ -1,13 +1,15 @@
-"""`dvc add` for prepared data, without DVC's two seconds of starting and of hashing it again."""
+"""Prepared data in DVC's cache, without DVC's two seconds of starting and of hashing it again."""
 
 import json
 import re
 import subprocess
-from contextlib import AbstractContextManager
 from pathlib import Path
 
+from filelock import FileLock
+
 from meshrun.config import yaml_text
-from meshrun.data.prepared import PreparedData
+from meshrun.config.workspace import Workspace
+from meshrun.data.prepared import MANIFEST, PreparedData
 from meshrun.files import atomic, link_or_copy
 
 _FIELDS = {"path", "hash", "md5", "size", "nfiles"}
@@ -20,9 +22,9 @@ def add(root: Path, data: PreparedData, pointer: Path) -> bool:
     # The objects are left writable, so DVC checks their hashes before it trusts them.
     listing = data.dvc_listing
     for entry in listing:
-        with _object(root, entry["md5"]) as draft:
+        with atomic(_path(root, entry["md5"])) as draft:
             link_or_copy(data.folder / entry["relpath"], draft)
-    with _object(root, data.dvc_hash) as draft:
+    with atomic(_path(root, data.dvc_hash)) as draft:
         draft.write_text(json.dumps(listing))
     size = sum((data.folder / entry["relpath"]).stat().st_size for entry in listing)
     with atomic(pointer) as draft:
@@ -33,13 +35,39 @@ def add(root: Path, data: PreparedData, pointer: Path) -> bool:
     return True
 
 
-def _is_plain(root: Path, folder: Path, pointer: Path) -> bool:
+def drop(workspace: Workspace, unwanted: set[str], wanted: set[str]) -> None:
+    """Take prepared data that the remote has out of the cache, but for files that `wanted` or any
+    prepared data here share. A configured cache may serve other repositories, and is left alone.
+    """
+    root = workspace.dvc_root
+
+    def files(digest: str) -> set[str]:
+        try:
+            return {digest, *(each["md5"] for each in json.loads(_path(root, digest).read_bytes()))}
+        except FileNotFoundError:
+            return set()
+
+    if _is_configured(root):
+        return
+    with FileLock(workspace.state("dvc.lock")):
+        for manifest in root.glob(f"data/*/[!.]*/{MANIFEST}"):
+            wanted = wanted | {PreparedData.open(manifest.parent).dvc_hash}
+        kept = set().union(*map(files, wanted))
+        for digest in set().union(*map(files, unwanted)) - kept:
+            _path(root, digest).unlink(missing_ok=True)
+
+
+def _is_configured(root: Path) -> bool:
     from dvc.config import Config
 
     shared = (Path(Config.get_dir(level), "config") for level in Config.SYSTEM_LEVELS)
-    for file in filter(Path.exists, [root / ".dvc/config", root / ".dvc/config.local", *shared]):
-        if re.search(rb"(?i)\[\W*cache|autostage", file.read_bytes()):
-            return False
+    files = filter(Path.exists, [root / ".dvc/config", root / ".dvc/config.local", *shared])
+    return any(re.search(rb"(?i)\[\W*cache|autostage", file.read_bytes()) for file in files)
+
+
+def _is_plain(root: Path, folder: Path, pointer: Path) -> bool:
+    if _is_configured(root):
+        return False
     if pointer.exists():
         entry = yaml_text.read(pointer)
         only_outs = isinstance(entry, dict) and entry.keys() == {"outs"}
@@ -49,5 +77,5 @@ def _is_plain(root: Path, folder: Path, pointer: Path) -> bool:
     return ignored.returncode == 0
 
 
-def _object(root: Path, digest: str) -> AbstractContextManager[Path]:
-    return atomic(root / ".dvc/cache/files/md5" / digest[:2] / digest[2:])
+def _path(root: Path, digest: str) -> Path:
+    return root / ".dvc/cache/files/md5" / digest[:2] / digest[2:]

@@ -1,7 +1,7 @@
-"""A parent run with a child for each variant: what `compare` and `verify` share."""
+"""A parent run with a child for each variant: what `compare`, `verify` and `regress` share."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -36,7 +36,7 @@ class Family:
         self._job, self._hardware, self._tags = job, hardware, dict(tags)
         self._store = Store(job.workspace)
         self._record = describe_origin(job, f"{job.name}-{kind}", hardware, {"kind": kind, **tags})
-        self._kind, self._children = kind, 0
+        self._kind, self._children, self._has_view = kind, 0, False
         self.folder = RunFolder(job.workspace.runs / self._record["name"])
         self.result: dict[str, Any] = {}
 
@@ -53,6 +53,9 @@ class Family:
             finally:
                 self.result["mlflow_run_id"] = delivery.run_id if delivery.complete else None
                 self.result["mlflow_url"] = delivery.url if delivery.complete else None
+                if self._has_view:
+                    charts = delivery.view_url(charts=True) if delivery.complete else None
+                    self.result["mlflow_charts_url"] = charts
 
     def child(
         self, name: str, job: Job, data: PreparedData, plan: Plan
@@ -84,20 +87,32 @@ class Family:
         text: str,
         metrics: Mapping[str, float] = {},
         tags: Mapping[str, str] = {},
+        attached: Sequence[str] = (),
+        view: Sequence[str] | None = None,
     ) -> None:
-        """Keep the outcome as `<kind>.json`, and its table as `<kind>.txt` and the description."""
+        """Keep the outcome as `<kind>.json`, and its table as `<kind>.txt` and the description.
+
+        `view` are the parameters to show in a view of the children in MLflow.
+        """
         self.result = {
             "version": FORMAT,
             "experiment": self._job.name,
             **document,
             "run_dir": str(self.folder.path),
         }
+        self._has_view = view is not None
         files = [f"{self._kind}.json", f"{self._kind}.txt"]
         write_json(self.folder.path / files[0], self.result)
         with atomic(self.folder.path / files[1]) as draft:
             draft.write_text(f"{text}\n", encoding="utf-8")
         self.folder.events.append(
-            "judged", heading=heading, text=text, metrics=metrics, tags=tags, files=files
+            "judged",
+            heading=heading,
+            text=text,
+            metrics=metrics,
+            tags=tags,
+            files=[*files, *attached],
+            view=view,
         )
 
     def _next(self, name: str) -> tuple[RunFolder, dict[str, Any]]:

@@ -8,6 +8,7 @@ from filelock import FileLock, Timeout
 
 from meshrun.errors import InputError, MeshrunError, Terminated
 from meshrun.privacy import redact
+from meshrun.progress import log
 from meshrun.tracking.courier import Courier
 from meshrun.tracking.delivery import Delivery
 from meshrun.training.run_folder import RunFolder
@@ -39,6 +40,19 @@ def claim(folder: RunFolder) -> Iterator[None]:
 
 
 @contextmanager
+def exclusively(path: Path, other: str) -> Iterator[None]:
+    """Hold the lock at `path`, after saying which `other` it waits for."""
+    lock = FileLock(path)
+    try:
+        held = lock.acquire(timeout=0)
+    except Timeout:
+        log.info("Waiting for %s to end.", other)
+        held = lock.acquire()
+    with held:
+        yield
+
+
+@contextmanager
 def tracked(
     folder: RunFolder, delivery: Delivery, on_tracked: Callable[[str], None] | None = None
 ) -> Iterator[None]:
@@ -51,7 +65,7 @@ def tracked(
         end_run(folder, "FAILED", reason_for(error))
         raise
     except BaseException as error:
-        end_run(folder, "KILLED", f"interrupted by {_interruption(error)}")
+        end_run(folder, "KILLED", reason_for(error))
         raise
     else:
         end_run(folder, "FINISHED")
@@ -59,7 +73,9 @@ def tracked(
         courier.close()
 
 
-def reason_for(error: Exception) -> str:
+def reason_for(error: BaseException) -> str:
+    if not isinstance(error, Exception):
+        return f"interrupted by {_interruption(error)}"
     known = isinstance(error, MeshrunError)
     return redact(str(error) if known else f"{type(error).__name__}: {error}")
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from meshrun.config.overrides import Overrides, as_mapping
 from meshrun.config.workspace import Workspace
 from meshrun.data.prepared import PreparedData
-from meshrun.errors import InputError
+from meshrun.errors import InputError, MeshrunError
 from meshrun.hardware.machine import Hardware
 from meshrun.launch.environment import Environment
 from meshrun.pipeline import matrix
@@ -32,21 +32,33 @@ _COSTS = {"compile_seconds": 0.25, "peak_memory_bytes": 0.1, "peak_device_memory
 Round = dict[str, dict[str, float]]  # each side's figures
 
 
+class NotOkError(MeshrunError):
+    """What a flow raises for a verdict other than `ok`."""
+
+    def __init__(self, result: dict[str, Any]) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        summary = "{verdict}: throughput {ratio:.3f} ({interval[0]:.3f} to {interval[1]:.3f})"
+        return f"{summary.format_map(self.result)}, losses {self.result['losses']['status']}."
+
+
 class Sides(NamedTuple):
     hardware: Hardware
     jobs: dict[str, Job]
     environments: dict[str, Environment]
 
 
-def load_sides(
+def _load_sides(
     experiment: str,
     baseline: str,
     candidate: str,
-    overrides: Overrides = None,
-    candidate_overrides: Overrides = None,
-    threshold: float = THRESHOLD,
-    budget: float = BUDGET_SECONDS,
-    workspace: Workspace | None = None,
+    overrides: Overrides,
+    own: Mapping[str, Any],
+    threshold: float,
+    budget: float,
+    workspace: Workspace | None,
 ) -> Sides:
     """Find every mistake that needs no data."""
     if not 0 < threshold < 1:
@@ -54,7 +66,6 @@ def load_sides(
     if not 0 < budget < math.inf:
         raise InputError(f"--budget: should be a number of seconds above 0; got {budget}.")
     job, hardware = load(experiment, overrides, workspace), detect_hardware()
-    own = as_mapping(candidate_overrides)
     if "python" in own or "python" in job.overrides:
         raise InputError("python: --baseline and --candidate name the interpreters. Leave it out.")
     environments = {}
@@ -88,14 +99,19 @@ def regress(
 ) -> dict[str, Any]:
     """Returns what `meshrun regress --json` prints. `budget` is seconds of timing."""
     own = as_mapping(candidate_overrides)
-    hardware, jobs, environments = load_sides(
+    hardware, jobs, environments = _load_sides(
         experiment, baseline, candidate, overrides, own, threshold, budget, workspace
     )
     jobs = {side: with_profile(job, exact=True) for side, job in jobs.items()}
     plans = {side: checked_plan(job, hardware) for side, job in jobs.items()}
     data = prepare(jobs["baseline"].dataset)
     pythons = {side: environment.python for side, environment in environments.items()}
-    asked = {**pythons, "candidate_set": own, "threshold": threshold, "budget": budget}
+    asked: dict[str, Any] = {
+        **pythons,
+        "candidate_set": own,
+        "threshold": threshold,
+        "budget": budget,
+    }
     family = Family(jobs["baseline"], hardware, "regress", tags)
     with family.opened({"dataset": jobs["baseline"].dataset.name, **asked}, on_tracked):
         with ExitStack() as stack:
@@ -116,7 +132,7 @@ def regress(
         metrics |= dict(zip(("ratio_low", "ratio_high"), document["interval"], strict=True))
         verdict, text = document["verdict"], tables.regression(document)
         metrics["ratio"] = metrics.pop("images_per_second_ratio")
-        family.conclude(document, verdict, text, metrics, {"verdict": verdict})
+        family.conclude(document | {"table": text}, verdict, text, metrics, {"verdict": verdict})
     return family.result
 
 

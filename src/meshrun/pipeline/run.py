@@ -73,6 +73,7 @@ class Run:
 
     def evaluate(self) -> float:
         """Score the saved model on the test split, and return its accuracy."""
+        from meshrun.reports import digest
         from meshrun.reports.classes import SCORE_REPORTS, report_scores
         from meshrun.reports.mistakes import REPORTS, report_mistakes
 
@@ -82,7 +83,11 @@ class Run:
             by_class = class_scores(file["label"], file["predicted"], self._data.classes)
         report_scores(by_class, self.folder.path)
         scores |= {"test_macro_f1": by_class["macro_f1"], "test_classes": by_class["classes"]}
-        self.folder.events.append("evaluated", **scores, files=REPORTS + SCORE_REPORTS)
+        write_json(
+            self.folder.path / digest.FILE, digest.make_digest(self.folder, self._data, **scores)
+        )
+        files = [*REPORTS, *SCORE_REPORTS, digest.FILE]
+        self.folder.events.append("evaluated", **scores, files=files)
         log.info("Test accuracy: %.2f%%", 100 * scores["test_accuracy"])
         return float(scores["test_accuracy"])
 

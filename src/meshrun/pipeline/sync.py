@@ -15,8 +15,13 @@ from meshrun.tracking.store import Store
 from meshrun.training.run_folder import RunFolder
 
 
-def sync(workspace: Workspace, paths: Sequence[Path] = ()) -> list[dict[str, str]]:
-    """Deliver `paths`, or else the runs under runs/ that no other store has. Returns those sent."""
+def sync(
+    workspace: Workspace, paths: Sequence[Path] = (), *, again: bool = True
+) -> list[dict[str, str]]:
+    """Deliver `paths`, or else the runs under runs/ that no other store has. Returns those sent.
+
+    Unless `again`, that holds for `paths` too.
+    """
     store = Store(workspace)
     for path in paths:
         if not RunFolder(path).record.is_file():
@@ -27,7 +32,7 @@ def sync(workspace: Workspace, paths: Sequence[Path] = ()) -> list[dict[str, str
     delivered, failures = [], []
     for folder in (RunFolder(path.absolute()) for path in found):
         try:
-            if run_id := _sync_one(store, folder, asked_for=bool(paths)):
+            if run_id := _sync_one(store, folder, asked_for=again and bool(paths)):
                 delivered.append({"run_dir": str(folder.path), "mlflow_run_id": run_id})
         except Exception as error:  # one bad run must not strand those after it
             failures.append(f"\n  {folder.path}: {explain(error)}")

@@ -28,7 +28,7 @@ def comparison(document: Mapping[str, Any]) -> str:
         rows.append([row["name"], status, *(_figure(row, name) for name in shown)])
     seeds = document["seeds"]
     spread = [f"Each figure is the mean of {seeds} seeds ± their standard deviation."] * (seeds > 1)
-    return _paragraphs(_table(rows), spread, _reasons(document["variants"]))
+    return _paragraphs(aligned(rows), spread, _reasons(document["variants"]))
 
 
 def _figure(row: Row, name: str) -> str:
@@ -46,7 +46,7 @@ def verification(document: Mapping[str, Any]) -> str:
         texts = ["" if each is None else f"{each:.1e}" if each else "0" for each in differences]
         rows.append([cell["name"], *texts, cell["status"]])
     heading = f"Largest relative differences from: {document['reference']}"
-    return _paragraphs([heading, *_table(rows)], _reasons(cells), [document["conclusion"]])
+    return _paragraphs([heading, *aligned(rows)], _reasons(cells), [document["conclusion"]])
 
 
 def regression(document: Mapping[str, Any]) -> str:
@@ -72,12 +72,12 @@ def regression(document: Mapping[str, Any]) -> str:
         f"Losses: {agreement}",
         f"Verdict: {document['verdict']}",
     ]
-    return _paragraphs(_packages(document["packages"]), _table(rows), findings)
+    return _paragraphs(_packages(document["packages"]), aligned(rows), findings)
 
 
 def _packages(packages: Mapping[str, Row], most: int = 12) -> list[str]:
     rows = [[name, *each.values()] for name, each in packages.items() if all(each.values())]
-    lines = _table([["package", "baseline", "candidate"], *rows]) if rows else []
+    lines = aligned([["package", "baseline", "candidate"], *rows]) if rows else []
     for side, other in [("baseline", "candidate"), ("candidate", "baseline")]:
         if only := [name for name, each in packages.items() if not each[other]]:
             more = f" and {len(only) - most} more, which --json lists" * (len(only) > most)
@@ -85,7 +85,7 @@ def _packages(packages: Mapping[str, Row], most: int = 12) -> list[str]:
     return lines or ["The two environments have the same packages."]
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 

@@ -24,15 +24,11 @@ def run_flow(workspace: Workspace, name: str, given: Mapping[str, Any]) -> Any:
     parameters = {**(deployment.parameters or {}), **given}
     if "overrides" in parameters:
         parameters["overrides"] = as_mapping(parameters["overrides"])
-    if "experiment" in parameters:
-        # Prefect takes many seconds to start, and a mistake should not wait for that.
-        parameters["experiment"] = str(parameters["experiment"])
-        job = load(parameters["experiment"], parameters.get("overrides"), workspace)
-        seeds = parameters.get("seeds", 1)
-        if deployment.flow != "compare":
-            fitting_layouts(job, detect_hardware())
-        elif isinstance(seeds, int):  # Prefect explains anything else
-            parameters["vary"] = expand(job, detect_hardware(), parameters.get("vary"), seeds).axes
+    for key in ("experiment", "revision"):  # YAML reads 2024 as a number
+        if parameters.get(key) is not None:
+            parameters[key] = str(parameters[key])
+    if "experiment" in parameters and not parameters.get("revision"):
+        _check_early(workspace, deployment.flow, parameters)
 
     servers.use_workspace_for_prefect(workspace)
     with chdir(workspace.root):
@@ -46,9 +42,19 @@ def run_flow(workspace: Workspace, name: str, given: Mapping[str, Any]) -> Any:
                 _flush()
 
 
+def _check_early(workspace: Workspace, flow: str, parameters: dict[str, Any]) -> None:
+    """Prefect takes many seconds to start, and a mistake should not wait for that."""
+    job = load(parameters["experiment"], parameters.get("overrides"), workspace)
+    if flow == "compare":
+        if isinstance(seeds := parameters.get("seeds", 1), int):  # Prefect explains anything else
+            parameters["vary"] = expand(job, detect_hardware(), parameters.get("vary"), seeds).axes
+    elif flow != "regress":  # its engines are in other environments
+        fitting_layouts(job, detect_hardware())
+
+
 def configured_server(workspace: Workspace) -> str | None:
     api = prefect_toml.configured_api(workspace)
-    if api and not servers.answers(f"{api.rstrip('/')}/health"):
+    if api and not servers.lets_in(api):
         setting = "PREFECT_API_URL" if "PREFECT_API_URL" in os.environ else "prefect.toml's api.url"
         raise InputError(
             f"no Prefect server answers at {redact(api)}. Start it, or unset {setting}."

@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError, MeshrunError
+from meshrun.privacy import redact
 from meshrun.process import leashed, tail
 from meshrun.tracking.courier import explain
 from meshrun.tracking.store import Store
@@ -43,6 +44,30 @@ def answers(url: str) -> bool:
     except (httpx.HTTPError, httpx.InvalidURL):
         return False
     return response.is_success or response.status_code in (401, 403)
+
+
+def lets_in(api: str) -> bool:
+    """Whether a Prefect server is there. One that refuses the password is an error."""
+    import httpx
+    from prefect import get_client
+    from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+
+    try:
+        with (
+            temporary_settings({PREFECT_API_URL: api, PREFECT_CLIENT_MAX_RETRIES: 0}),
+            get_client(sync_client=True) as client,
+        ):
+            client.read_flows(limit=1)
+    except httpx.HTTPStatusError as error:
+        if (status := error.response.status_code) >= 500:
+            return False
+        remedy = "Its address should end with /api."
+        if status in (401, 403):
+            remedy = "Set PREFECT_API_AUTH_STRING to its USER:PASSWORD, or PREFECT_API_KEY."
+        raise InputError(f"Prefect at {redact(api)} refused, with {status}. {remedy}") from None
+    except (httpx.HTTPError, httpx.InvalidURL):
+        return False
+    return True
 
 
 def log_file(workspace: Workspace, name: str) -> Path:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 
@@ -17,6 +18,7 @@ from meshrun.progress import log
 from meshrun.services import prefect_toml, servers
 from meshrun.services.deployments import read_deployments
 from meshrun.services.flows import configured_server
+from meshrun.services.schedules import check_schedules
 from meshrun.tracking.store import Store
 
 
@@ -26,6 +28,7 @@ class Services:
     prefect_ui: str
     mlflow_ui: str
     deployments: list[str]
+    schedules: dict[str, str]
     processes: dict[str, subprocess.Popen[bytes]]  # by the name of their log
 
     def watch(self) -> None:
@@ -44,11 +47,9 @@ def up(workspace: Workspace, prefect_port: int, mlflow_port: int) -> Iterator[Se
     deployments = [deployment.full_name for deployment in read_deployments(workspace)]
     store, processes = Store(workspace), {}
     with ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(workspace.state("up.lock"), timeout=0))
-        except Timeout:
-            raise InputError("`meshrun up` is already running in this workspace.") from None
+        stack.enter_context(serving(workspace))
         servers.use_workspace_for_prefect(workspace)
+        schedules = check_schedules(workspace)
         api = configured_server(workspace)
         if not api:
             prefect_port = servers.free_port(prefect_port, "--prefect-port")
@@ -67,19 +68,37 @@ def up(workspace: Workspace, prefect_port: int, mlflow_port: int) -> Iterator[Se
             api, processes["prefect"] = stack.enter_context(prefect)
             stack.enter_context(prefect_toml.advertise(workspace, api))
         # Last in, so first out: runs that it interrupts can still report to the servers.
-        processes["runner"] = stack.enter_context(_runner(workspace, api))
+        output = servers.log_file(workspace, "runner")
+        processes["runner"], ready = stack.enter_context(runner(workspace, api, output))
+        servers.wait_until(ready.exists, processes["runner"], output)
         if wait_for_mlflow:
             wait_for_mlflow()
         prefect_ui = redact(api).rstrip("/").removesuffix("/api")
-        yield Services(workspace, prefect_ui, store.ui, deployments, processes)
+        yield Services(workspace, prefect_ui, store.ui, deployments, schedules, processes)
 
 
 @contextmanager
-def _runner(workspace: Workspace, api: str) -> Iterator[subprocess.Popen[bytes]]:
-    ready, output = workspace.state("runner.ready"), servers.log_file(workspace, "runner")
+def serving(workspace: Workspace) -> Iterator[None]:
+    """Two that served one workspace would run two flows on its devices."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(workspace.state("up.lock"), timeout=0))
+        except Timeout:
+            raise InputError(
+                "`meshrun up` or `meshrun worker` is already running in this workspace."
+            ) from None
+        yield
+
+
+@contextmanager
+def runner(
+    workspace: Workspace, api: str, output: Path | None, revision: str | None = None
+) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
+    """Yields the process, and a file that appears once the server has the deployments."""
+    ready = workspace.state("runner.ready")
     ready.unlink(missing_ok=True)
     command = [sys.executable, "-P", "-m", "meshrun.services.runner", str(ready)]
-    env = {"PREFECT_API_URL": api, "PREFECT_LOGGING_COLORS": "false"}
+    command += [revision] if revision else []
+    env = {"PREFECT_API_URL": api, "PREFECT_LOGGING_COLORS": "false", "PYTHONUNBUFFERED": "1"}
     with leashed(command, output, env=env, cwd=workspace.root, grace_seconds=60) as process:
-        servers.wait_until(ready.exists, process, output)
-        yield process
+        yield process, ready

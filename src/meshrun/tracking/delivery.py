@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from meshrun.files import read_json, write_json
 from meshrun.progress import log
-from meshrun.tracking import translation
+from meshrun.tracking import translation, views
 from meshrun.tracking.store import Store
 from meshrun.training.events import Event
 from meshrun.training.run_folder import FORMAT, RunFolder
@@ -50,6 +50,11 @@ class Delivery:
             return None
         page = f"experiments/{self._receipt['experiment_id']}/runs/{self.run_id}"
         return f"{self.store.ui}/#/{page}?workflowType=machine_learning"  # not the GenAI pages
+
+    def view_url(self, *, charts: bool, relative: bool = False) -> str:
+        """Of the view that a comparison saves. A relative one works wherever the UI is served."""
+        ui = "." if relative else self.store.ui
+        return views.link(ui, self._receipt["experiment_id"], self._record["id"], charts=charts)
 
     @property
     def _client(self) -> "MlflowClient":
@@ -178,10 +183,19 @@ class Delivery:
             elif event["event"] == "judged":
                 for key, value in event["tags"].items():
                     client.set_tag(run_id, key, value)
+                links = self._save_view(event["view"]) if event.get("view") is not None else ""
                 if event["text"]:
-                    self._describe(run_id, event["heading"], event["text"])
+                    self._describe(run_id, links + event["heading"], event["text"])
             elif event["event"] == "status":
                 self._set_status(run_id, event)
+
+    def _save_view(self, parameters: list[str]) -> str:
+        """Returns links to it, in Markdown."""
+        receipt, record = self._receipt, self._record
+        view = views.comparison_view(record, receipt["run_id"], parameters)
+        self._client.set_experiment_tag(receipt["experiment_id"], views.tag(record["id"]), view)
+        table, charts = (self.view_url(charts=each, relative=True) for each in (False, True))
+        return f"[Table]({table}), [charts]({charts}), and report.html under Artifacts.\n\n"
 
     def _set_status(self, run_id: str, event: Event) -> None:
         if event["status"] == "RUNNING":

@@ -3,8 +3,12 @@
 import json
 import logging
 import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import quote
 
 from filelock import FileLock
@@ -13,12 +17,46 @@ from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError, TransientError
 from meshrun.files import write_json
 from meshrun.privacy import redact
+from meshrun.progress import log
 from meshrun.tracking.relocation import relocate
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
+T = TypeVar("T")
 DEFAULT_PORT = 5000
+_PATIENCE_SECONDS = 1800
+# MLflow gives many errors one code, and only their text tells them apart.
+_REFUSED = r"(error code|status code|^) ?40[13]\b"
+_OUTAGE = r"failed with (timeout )?exception|error code 5\d\d|OperationalError|Connection\w*Error"
+
+
+def _configure() -> None:
+    """Before MLflow is imported. It would wait four minutes for a dead server; callers retry."""
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    os.environ.setdefault("MLFLOW_CONFIGURE_LOGGING", "false")
+
+
+class OutageError(TransientError):
+    """MLflow, or its database, does not answer."""
+
+
+def patiently(action: Callable[[], T]) -> T:
+    """Repeat `action` through an outage, where giving up would waste a training."""
+    deadline, told = time.monotonic() + _PATIENCE_SECONDS, False
+    while True:
+        try:
+            return action()
+        except OutageError as error:
+            if time.monotonic() > deadline:
+                raise
+            if not told:
+                log.warning("Waiting up to %d minutes: %s", _PATIENCE_SECONDS // 60, error)
+            told = True
+            time.sleep(5)
 
 
 class Store:
@@ -55,12 +93,7 @@ class Store:
         return self._client
 
     def _open(self) -> "MlflowClient":
-        # MLflow's defaults wait about four minutes for a dead server; delivery retries by itself.
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
-        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-        os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
-        os.environ.setdefault("MLFLOW_CONFIGURE_LOGGING", "false")
+        _configure()
         from mlflow import MlflowClient
 
         logging.getLogger("mlflow").setLevel(logging.ERROR)
@@ -71,6 +104,28 @@ class Store:
                 relocate(self._workspace.home / "mlflow.db", str(self.artifact_root))
             return client
 
+    @contextmanager
+    def explained(self, doing: str = "failed") -> Iterator[None]:
+        """Tell an outage, which may pass, from a refusal."""
+        _configure()
+        from mlflow.exceptions import MlflowException
+        from requests import RequestException
+        from sqlalchemy.exc import OperationalError
+
+        try:
+            yield
+        except (MlflowException, RequestException, OperationalError) as error:
+            text = redact(str(error)).strip().partition("\n")[0][:500]
+            code = getattr(error, "error_code", None)
+            if code in ("UNAUTHENTICATED", "PERMISSION_DENIED") or re.search(_REFUSED, text):
+                raise InputError(
+                    f"MLflow at {self.name} refused: {text}\nSet MLFLOW_TRACKING_USERNAME and "
+                    "MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN, for a user who may edit."
+                ) from None
+            passing = not isinstance(error, MlflowException) or re.search(_OUTAGE, str(error))
+            kind = OutageError if passing or code == "TEMPORARILY_UNAVAILABLE" else InputError
+            raise kind(f"MLflow at {self.name} {doing}: {text}") from None
+
     def download(self, uri: str, folder: Path) -> Path:
         """A run's artifact, or a model."""
         if not self._configured and not (self._workspace.home / "mlflow.db").exists():
@@ -78,19 +133,13 @@ class Store:
                 f"there is no mlflow.db here to look {redact(uri)} up in. "
                 "Set MLFLOW_TRACKING_URI to the server or database that has it."
             )
-        self.connect()
-        from mlflow.artifacts import download_artifacts
-        from mlflow.exceptions import MlflowException
-
         folder.mkdir(exist_ok=True)
-        try:
+        with self.explained(f"cannot give {redact(uri)}"):
+            self.connect()
+            from mlflow.artifacts import download_artifacts
+
             stores = {"tracking_uri": self.uri, "registry_uri": self.uri}
             return Path(download_artifacts(uri, dst_path=str(folder), **stores))
-        except MlflowException as error:
-            kind = TransientError if "API request to" in error.message else InputError
-            raise kind(
-                redact(f"MLflow at {self.name} cannot give {uri}: {error.message}")
-            ) from None
 
     def remember_ui(self, url: str) -> None:
         write_json(self._workspace.state("mlflow-ui.json"), {"version": 1, "url": url})

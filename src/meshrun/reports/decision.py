@@ -1,0 +1,159 @@
+"""A retraining's decision, for people: as plain text, and as Markdown."""
+
+import re
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from meshrun.errors import some
+from meshrun.reports.tables import aligned
+
+Decision = Mapping[str, Any]
+Block = str | list[list[str]]  # a paragraph, or a table
+_NAMES = {
+    "data": "the data",
+    "parameters": "the parameters",
+    "code": "the model's code",
+    "gate": "the gate's settings",
+}
+_MOST_KEYS = 20
+
+
+def occasion(changed: Sequence[str], *, first: bool) -> str:
+    if changed:
+        return f"Changed since the last attempt: {', '.join(_NAMES[key] for key in changed)}."
+    return "This is the first attempt." if first else "Nothing has changed, and training is forced."
+
+
+def headline(decision: Decision) -> str:
+    name, number = decision["experiment"], decision["champion_version"]
+    if decision["decision"] == "promoted":
+        return f"Promoted: version {number} is the champion of {name}"
+    state = (
+        f"version {number} stays the champion of {name}" if number else f"{name} has no champion"
+    )
+    return f"{decision['decision'].capitalize()}: {state}"
+
+
+def _sections(decision: Decision) -> Iterator[tuple[str, list[Block]]]:
+    yield "", [decision["reason"]]
+    if decision["decision"] == "unchanged":
+        return
+    yield "What changed", list(_changes(decision))
+    if decision["scores"]["examples"]:
+        yield "Scores", list(_scores(decision))
+    rows = [
+        [check["name"], "passed" if check["passed"] else "FAILED", check["finding"]]
+        for check in decision["checks"]
+    ]
+    yield "Checks", [[["check", "result", "finding"], *rows]]
+
+
+def _changes(decision: Decision) -> Iterator[Block]:
+    data, version = decision["data"], decision["compared_with"]
+    yield f"The data has {data['examples']:,} examples in {data['classes']:,} classes." + (
+        f" Since version {version}: {data['added']:,} added, {data['removed']:,} removed, "
+        f"{data['relabelled']:,} relabelled."
+        if version
+        else " There was no champion to compare with."
+    )
+    for key, label in [("new_classes", "New classes"), ("lost_classes", "Classes that are gone")]:
+        if data.get(key):
+            yield f"{label}: {some(data[key], 10)}."
+    if recipe := decision["recipe"]:
+        rows = [[key, *((value or "none")[:80] for value in pair)] for key, pair in recipe.items()]
+        more = [[f"and {len(rows) - _MOST_KEYS} more", "", ""]] * (len(rows) > _MOST_KEYS)
+        yield [["setting", f"version {version}", "challenger"], *rows[:_MOST_KEYS], *more]
+    if decision["revision"]:
+        yield f"It was trained from the commit {decision['revision']}."
+
+
+def _scores(decision: Decision) -> Iterator[Block]:
+    scores, left_out = decision["scores"], decision["left_out"]
+    yield f"On {scores['examples']:,} validation examples that no model here has trained on" + (
+        f"; {left_out:,} more were trained on or repeated, and are left out." if left_out else "."
+    )
+    roles = {
+        "challenger": "challenger",
+        "champion": f"champion (version {decision['compared_with']})",
+    }
+    rows = [
+        [name, f"{scores[role]:.2%}", "{:.2%} to {:.2%}".format(*scores[f"{role}_interval"])]
+        for role, name in roles.items()
+        if role in scores
+    ]
+    guessing = ["guessing the commonest class", f"{scores['guessing']:.2%}", ""]
+    yield [["", "accuracy", "95% interval"], *rows, guessing]
+    level, least = f"at {100 * decision['confidence']:g}% confidence", scores["smallest_gain"]
+    if least is None:
+        yield f"So few examples cannot show any gain {level}. Add data, or raise validation."
+        return
+    text = f"The smallest gain that this many examples could show {level} is {_points(least)}"
+    if not scores.get("losses"):
+        yield f"{text}."
+    else:
+        needed = scores["gain_needed"]
+        yield (
+            f"{text}, for a challenger that loses no example. After losing {scores['losses']:,}, "
+            + (f"it takes {_points(needed)}." if needed else "no gain would be enough.")
+        )
+
+
+def _points(share: float) -> str:
+    return f"{100 * share:.3g} points"
+
+
+def _render(
+    decision: Decision,
+    heading: Callable[[str], str],
+    paragraph: Callable[[str], str],
+    table: Callable[[list[list[str]]], str],
+) -> str:
+    parts = []
+    for title, blocks in _sections(decision):
+        parts += [heading(title)] * bool(title)
+        parts += [paragraph(block) if isinstance(block, str) else table(block) for block in blocks]
+    return "\n\n".join(parts)
+
+
+def as_text(decision: Decision) -> str:
+    """Without the headline."""
+
+    def table(rows: list[list[str]]) -> str:
+        # The last column is wrapped, under itself.
+        starts = aligned([[*row[:-1], "|"] for row in rows])
+        return "\n".join(
+            textwrap.fill(
+                row[-1], 100, initial_indent=at[:-1], subsequent_indent=" " * (len(at) - 1)
+            )
+            or at[:-1].rstrip()
+            for at, row in zip(starts, rows, strict=True)
+        )
+
+    return _render(decision, str.upper, lambda text: textwrap.fill(text, 100), table)
+
+
+def as_markdown(decision: Decision) -> str:
+    link = decision["mlflow_url"]
+    ending = f"\n\n[Open the challenger's run in MLflow](<{link}>)" if link else ""
+    return f"## {_escaped(headline(decision))}\n\n{_body(decision)}{ending}\n"
+
+
+def as_description(decision: Decision) -> str:
+    """For a registered version, which has no number until it has this. MLflow takes 5,000."""
+    return _body(decision)[:5000]
+
+
+def _body(decision: Decision) -> str:
+    def table(rows: list[list[str]]) -> str:
+        lines = [[_escaped(cell) for cell in row] for row in rows]
+        lines.insert(1, ["---"] * len(rows[0]))
+        return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+    return _render(decision, "### {}".format, _escaped, table)
+
+
+def _escaped(text: str) -> str:
+    """Class names and parameters stay text: no markup, and nothing that would become a link."""
+    special = r"[\\`*\[\]<>|&~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\."
+    return re.sub(special, r"\\\g<0>", " ".join(text.splitlines()), flags=re.IGNORECASE)

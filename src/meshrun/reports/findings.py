@@ -1,0 +1,104 @@
+"""What a report says of some runs: pure functions of their digests."""
+
+import json
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from meshrun.sharding.plan import Plan, format_shape, format_spec
+from meshrun.statistics.accuracy import wilson
+
+_FOLLOW_DEVICES = ("devices", "mesh.", "batch_size_per_device")
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    settings: dict[str, str]  # flat: parameters, data, hardware and versions
+    digest: Mapping[str, Any]
+
+    @property
+    def figures(self) -> Mapping[str, Any]:
+        return dict(self.digest["figures"])
+
+    @property
+    def plan(self) -> Plan:
+        return Plan.from_json(self.digest["plan"])
+
+    def accuracy(self, split: str) -> tuple[float, float, float]:
+        """With the ends of its 95% interval."""
+        value = self.figures[f"{split}_accuracy"]
+        return value, *wilson(value, self.digest["record"]["data"]["splits"][split])
+
+    def seconds_to(self, target: float) -> tuple[float, int] | None:
+        """When the first epoch that reached `target` ended, and its number."""
+        epochs = enumerate(self.digest["epochs"], 1)
+        return next(((seconds, n) for n, (seconds, score) in epochs if score >= target), None)
+
+
+def told_apart(names: Sequence[str]) -> list[str]:
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name} ({at})" for at, name in enumerate(names, 1)]
+
+
+def differing(settings: Sequence[Mapping[str, str]]) -> list[str]:
+    keys = dict.fromkeys(key for each in settings for key in each)
+    return [key for key in keys if len({each.get(key) for each in settings}) > 1]
+
+
+def common_target(entries: Sequence[Entry]) -> float:
+    """The highest validation accuracy that every run has reached."""
+    return float(min(max(score for _, score in entry.digest["epochs"]) for entry in entries))
+
+
+def scaling(entries: Sequence[Entry]) -> list[dict[str, Any]]:
+    """For each group of runs that differ only in devices and seed: its speed on each count."""
+    groups: defaultdict[str, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        apart = (*_FOLLOW_DEVICES, "seed")
+        rest = {k: v for k, v in entry.settings.items() if not k.startswith(apart)}
+        groups[json.dumps(rest, sort_keys=True)].append(entry)
+    keys, rows = differing([json.loads(key) for key in groups]), []
+    for members in groups.values():
+        speeds = defaultdict(list)
+        for entry in members:
+            speeds[entry.plan.devices].append(entry.figures["images_per_second"])
+        fewest = min(speeds)
+        for count in sorted(speeds) if len(speeds) > 1 else []:
+            speed = statistics.fmean(speeds[count])
+            gain = speed / statistics.fmean(speeds[fewest])
+            settings = members[0].settings
+            rows.append(
+                {
+                    "group": " ".join(f"{k}={settings[k]}" for k in keys if k in settings),
+                    "devices": count,
+                    "speed": speed,
+                    "gain": gain,
+                    "efficiency": gain * fewest / count,
+                }
+            )
+    return rows
+
+
+def plans(entries: Sequence[Entry]) -> dict[str, Any]:
+    """A column for each distinct plan, and a row for each variable that any of them splits."""
+    names = defaultdict(list)
+    for entry in entries:
+        names[json.dumps(entry.digest["plan"])].append(entry.name)
+    distinct = [Plan.from_json(json.loads(text)) for text in names]
+    placed = [{variable.path: variable for variable in plan.variables} for plan in distinct]
+    split = dict.fromkeys(v.path for plan in distinct for v in plan.variables if not v.replicated)
+
+    def cell(variable: Any) -> str:
+        if variable is None:
+            return "absent"
+        if variable.replicated:
+            return f"whole, {format_shape(variable.shape)}"
+        return f"{format_spec(variable.spec)}, {format_shape(variable.shard_shape)} a device"
+
+    return {
+        "columns": list(zip(names.values(), distinct, strict=True)),
+        "rows": {path: [cell(each.get(path)) for each in placed] for path in split},
+    }

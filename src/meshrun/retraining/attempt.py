@@ -1,0 +1,291 @@
+"""One retraining: look for a change, train a challenger, and decide."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+from meshrun.config.overrides import Overrides
+from meshrun.config.retraining import Retrain
+from meshrun.config.workspace import Workspace
+from meshrun.data import ledger
+from meshrun.data.ledger import Ledger
+from meshrun.data.sources.source import Profile
+from meshrun.errors import MeshrunError, TransientError
+from meshrun.files import atomic, write_json
+from meshrun.pipeline.data import pinned, prepare, push
+from meshrun.pipeline.job import Job, load
+from meshrun.pipeline.lifecycle import claim, exclusively, reason_for
+from meshrun.pipeline.result import write_result
+from meshrun.pipeline.revisions import checked_out
+from meshrun.pipeline.run import start_run
+from meshrun.pipeline.whole import plan_here
+from meshrun.progress import log
+from meshrun.reports import decision as story
+from meshrun.retraining import changes, gate, pruning
+from meshrun.retraining.contest import contest, open_champion
+from meshrun.retraining.rollback import check_rollbacks
+from meshrun.retraining.webhook import Webhook
+from meshrun.tracking.delivery import Delivery
+from meshrun.tracking.registry import Registry, Version
+from meshrun.tracking.store import Store, patiently
+from meshrun.training.run_folder import FORMAT
+
+_FILES = ("decision.json", "decision.md")
+_MOST_CONTESTS = 5
+
+
+class Retraining:
+    """What `start_retraining` yields. `result` is complete once there is a decision."""
+
+    def __init__(
+        self,
+        job: Job,
+        webhook: Webhook,
+        stack: ExitStack,
+        force: bool,
+        accept_labels: bool,
+        tags: Mapping[str, str],
+        on_tracked: Callable[[str], None] | None,
+    ) -> None:
+        self._job, self._webhook, self._stack = job, webhook, stack
+        self._force, self._accept_labels = force or accept_labels, accept_labels
+        self._tags, self._on_tracked = {**tags, "kind": pruning.KIND}, on_tracked
+        self._settings = job.config.retrain or Retrain()
+        self._registry = Registry(Store(job.workspace), job.name)
+        self.result: dict[str, Any] = {}
+
+    @property
+    def markdown(self) -> str:
+        return story.as_markdown(self.result)
+
+    def is_due(self) -> bool:
+        """Prepare the data, and say whether to train. If not, the decision is `unchanged`."""
+        job, registry = self._job, self._registry
+        last = registry.last_decision()
+        for folder in pruning.close_dead(job.workspace, job.name):
+            reason = f"the attempt in {folder.path.name} died without a word, as by SIGKILL."
+            log.warning("An earlier retraining failed: %s", reason)
+            self._webhook.send("failed", f"retraining failed: {reason}", {"reason": reason})
+        data = prepare(job.dataset, strict=True)
+        if job.dataset.source.may_change and "contents" not in data.origin:
+            data = prepare(job.dataset, force=True)
+        self._prepared = data
+        self._inputs = changes.inputs_of(job, data, self._settings)
+        self._changed = [k for k, v in self._inputs.items() if last and last["inputs"][k] != v]
+        if last is None or self._changed or self._force:
+            log.info("%s", story.occasion(self._changed, first=last is None))
+            return True
+        reason = (
+            "The data, the parameters and the model's code are as they were at the last attempt, "
+            f"which was {last['decision']}."
+        )
+        reason += f" {last['reason']}" * (last["decision"] == "rejected")
+        self.result = self._document("unchanged", reason, registry.champion())
+        return False
+
+    def push(self) -> None:
+        """Before training, so that no model is promoted whose data only this machine has."""
+        if self._settings.push and push(self._job.dataset, self._prepared):
+            self._tags["data_pushed"] = "true"
+
+    def train(self) -> None:
+        workspace = self._job.workspace
+        self._data = data = self._stack.enter_context(pinned(workspace, self._prepared))
+        self._job = job = self._job.knowing(Profile.of(data))
+        self._examples = Ledger.of(data)
+        hardware, plan = plan_here(job)
+        # The code may have been edited since it was looked at; the run's is what counts.
+        self._inputs = changes.inputs_of(job, data, self._settings)
+        with start_run(
+            job, data, hardware, plan, tags=self._tags, on_tracked=self._on_tracked
+        ) as run:
+            self._examples.write(run.folder.path / ledger.FILE)
+            run.folder.events.append("listed", files=[ledger.FILE])
+            run.train()
+            run.evaluate()
+        self._folder = run.folder
+
+    def decide(self) -> str:
+        """Judge the challenger, record that, and return `promoted` or `rejected`.
+
+        Moving the alias is one call, and it comes after all the evidence has been stored.
+        """
+        with claim(self._folder):
+            self._delivery = Delivery(self._registry.store, self._folder)
+            patiently(self._deliver)
+            for _ in range(_MOST_CONTESTS):
+                if patiently(self._settle):
+                    break
+                log.warning("The champion has just changed. Comparing with the new one.")
+            else:
+                raise TransientError("the champion keeps changing. Try again.")
+        self._announce()
+        try:
+            pruning.prune(self._job.workspace, self._registry, self._settings.keep_runs)
+        except (MeshrunError, OSError) as error:
+            log.warning("Old run folders were not pruned: %s", error)
+        return str(self.result["decision"])
+
+    def _deliver(self) -> None:
+        with self._registry.store.explained():
+            self._delivery.push()
+        self._trained = write_result(self._folder, self._delivery)
+
+    def _settle(self) -> bool:
+        """False if the champion has changed meanwhile."""
+        registry, run_id = self._registry, str(self._delivery.run_id)
+        champion = registry.champion()
+        if not (champion and champion.run_id == run_id):  # unless an outage hid that it worked
+            last = registry.last_decision() or {"number": 0, "rejections": 0}
+            self.result = self._judge(champion)
+            rejected = self.result["decision"] == "rejected"
+            self.result["rejections"] = last["rejections"] + 1 if rejected else 0
+            self._note = {"number": last["number"] + 1, "run_id": run_id, "inputs": self._inputs}
+            self._note |= {key: self.result[key] for key in ("decision", "reason", "rejections")}
+            if rejected and champion and self._accept_labels:
+                registry.tag(champion, "accepted_labels", run_id)
+            if not rejected and not (champion := self._promote(run_id, champion)):
+                return False
+        self.result["champion_version"] = champion and champion.number
+        self._record()
+        registry.remember(self._note)
+        return True
+
+    def _judge(self, version: Version | None) -> dict[str, Any]:
+        job, settings, registry = self._job, self._settings, self._registry
+        rival = open_champion(job, self._data, registry, version) if version else nullcontext()
+        with rival as champion:
+            answers = contest(job, self._data, self._examples, self._folder, champion)
+        earlier = (champion.examples, champion.accepted) if champion else (None, None)
+        data = changes.in_data(self._examples, *earlier)
+        checks = list(check_rollbacks(registry, self._inputs, self._trained["weights_sha256"]))
+        if champion:
+            checks += gate.check_labels(data, settings, accepted=self._accept_labels)
+        checks += gate.check_answers(answers, settings)
+        failed = [check for check in checks if not check.passed]
+        decisive = "paired test" if champion else "guessing"
+        reason = (failed or [check for check in checks if check.name == decisive])[0].finding
+        record = self._folder.read_record()
+        return self._document("rejected" if failed else "promoted", reason, version) | {
+            "compared_with": version and version.number,
+            "data": data,
+            "recipe": changes.in_recipe(record, champion.record) if champion else {},
+            "scores": gate.scores(answers, settings.confidence),
+            "left_out": len(self._examples.rows("validation")) - len(answers.truth),
+            "confidence": settings.confidence,
+            "checks": [check._asdict() for check in checks],
+            "result": self._trained,
+            **{key: self._trained[key] for key in ("run_dir", "mlflow_run_id", "mlflow_url")},
+        }
+
+    def _document(self, decision: str, reason: str, champion: Version | None) -> dict[str, Any]:
+        revision = self._job.workspace.revision
+        return {
+            "version": FORMAT,
+            "experiment": self._job.name,
+            "decision": decision,
+            "reason": reason,
+            "champion_version": champion and champion.number,
+            "changed": self._changed,
+            "revision": revision and revision.commit,
+            **dict.fromkeys(["result", "run_dir", "mlflow_run_id", "mlflow_url"]),
+        }
+
+    def _promote(self, run_id: str, champion: Version | None) -> Version | None:
+        record = self._folder.read_record()
+        figures = self._metrics() | {
+            "weights_sha256": self._trained["weights_sha256"],
+            "data_fingerprint": record["data"]["fingerprint"],
+            "dvc_hash": record["data"]["dvc_hash"],
+            "git_commit": record["git"]["commit"],
+        }
+        description = story.as_description(self.result)
+        return self._registry.promote(run_id, champion, self._note, figures, description)
+
+    def _metrics(self) -> dict[str, float]:
+        scores = self.result["scores"]
+        return {f"gate/{k}": v for k, v in scores.items() if isinstance(v, int | float)}
+
+    def _record(self) -> None:
+        folder, result = self._folder, self.result
+        write_json(folder.path / _FILES[0], result)
+        with atomic(folder.path / _FILES[1]) as draft:
+            draft.write_text(self.markdown, encoding="utf-8")
+        folder.events.append(
+            "judged",
+            heading=result["decision"],
+            text=story.as_text(result),
+            metrics=self._metrics(),
+            tags={"decision": result["decision"]},
+            files=_FILES,
+        )
+        self._deliver()
+
+    def _announce(self) -> None:
+        result = self.result
+        keys = ("decision", "reason", "champion_version", "rejections", "scores", "mlflow_url")
+        details = {key: result[key] for key in keys}
+        if result["decision"] == "promoted":
+            text = f"version {result['champion_version']} was promoted. {result['reason']}"
+            self._webhook.send("promoted", text, details)
+        elif result["rejections"] % self._settings.alert_after == 0:
+            text = f"{result['rejections']} rejected in a row. The last: {result['reason']}"
+            self._webhook.send("rejected", text, details)
+
+
+@contextmanager
+def start_retraining(
+    experiment: str,
+    overrides: Overrides = None,
+    *,
+    force: bool = False,
+    accept_labels: bool = False,
+    revision: str | None = None,
+    workspace: Workspace | None = None,
+    tags: Mapping[str, str] = {},
+    on_tracked: Callable[[str], None] | None = None,
+) -> Iterator[Retraining]:
+    """The block has the experiment to itself, and the webhook hears if it fails."""
+    webhook = Webhook(experiment)
+    try:
+        workspace = workspace or Workspace.find()
+        webhook.follow(workspace)
+        with ExitStack() as stack:
+            workspace = stack.enter_context(checked_out(revision, workspace))
+            load(experiment, overrides, workspace)  # the name is about to be a file's
+            lock = workspace.state(f"retrain-{experiment}.lock")
+            stack.enter_context(exclusively(lock, f"another retraining of {experiment}"))
+            job = load(experiment, overrides, workspace)  # as it is after the wait
+            webhook.url = (job.config.retrain and job.config.retrain.webhook) or webhook.url
+            yield Retraining(job, webhook, stack, force, accept_labels, tags, on_tracked)
+    except KeyboardInterrupt:  # somebody is watching
+        raise
+    except BaseException as error:
+        reason = reason_for(error)
+        webhook.send("failed", f"retraining failed: {reason}", {"reason": reason})
+        raise
+
+
+def retrain(
+    experiment: str,
+    overrides: Overrides = None,
+    *,
+    force: bool = False,
+    accept_labels: bool = False,
+    revision: str | None = None,
+    workspace: Workspace | None = None,
+) -> dict[str, Any]:
+    """A whole retraining, without Prefect. Returns what `meshrun retrain --json` prints."""
+    with start_retraining(
+        experiment,
+        overrides,
+        force=force,
+        accept_labels=accept_labels,
+        revision=revision,
+        workspace=workspace,
+    ) as attempt:
+        if attempt.is_due():
+            attempt.push()
+            attempt.train()
+            attempt.decide()
+    return attempt.result

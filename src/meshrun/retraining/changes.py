@@ -1,0 +1,68 @@
+"""What a model is made from, and how that differs from the champion's."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from meshrun.config.retraining import Retrain
+from meshrun.data.ledger import Ledger
+from meshrun.data.prepared import PreparedData
+from meshrun.models import code
+from meshrun.pipeline.job import Job
+from meshrun.pipeline.pretrained import weights_digest
+from meshrun.tracking import translation
+
+Inputs = dict[str, str]
+RECIPE = ("parameters", "code")
+
+
+def inputs_of(job: Job, data: PreparedData, settings: Retrain) -> Inputs:
+    # Without defaults, so that a key which a later release adds is no change.
+    parameters = job.config.model_dump(mode="json", exclude_defaults=True)
+    return {
+        "data": data.fingerprint[:16],
+        "parameters": _digest(parameters),
+        "code": _digest([code.digests(job.code()), weights_digest(job)]),
+        "gate": _digest(settings.gate),
+    }
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def in_data(now: Ledger, champion: Ledger | None, accepted: Ledger | None) -> dict[str, Any]:
+    """`accepted` has labels that the user has vouched for since the champion's."""
+    size = {"examples": len(now.labels), "classes": len(now.classes)}
+    if champion is None:
+        return size
+    unaccepted, compared = now.relabelled([champion, accepted] if accepted else [champion])
+    lost = sorted(set(champion.classes) - set(now.classes))
+    return size | {
+        "added": int(np.isin(now.pictures, champion.pictures, invert=True).sum()),
+        "removed": int(np.isin(champion.pictures, now.pictures, invert=True).sum()),
+        "relabelled": now.relabelled([champion])[0] if accepted else unaccepted,
+        "new_classes": sorted(set(now.classes) - set(champion.classes)),
+        "lost_classes": lost,
+        "labels_compared": compared,
+        "unaccepted_labels": unaccepted,
+        "unaccepted_lost_classes": [c for c in lost if not accepted or c in accepted.classes],
+    }
+
+
+def in_recipe(now: Mapping[str, Any], champion: Mapping[str, Any]) -> dict[str, Sequence[Any]]:
+    """From two runs' records: each parameter or file that differs, as it was and as it is."""
+    before, after = (
+        translation.parameters(record)
+        | {file: digest[:8] for file, digest in record.get("code", {}).items()}
+        | {"pretrained weights": (record.get("pretrained_sha256") or "")[:8]}
+        for record in (champion, now)
+    )
+    return {
+        key: [before.get(key), after.get(key)]
+        for key in sorted({*before, *after})
+        if before.get(key) != after.get(key)
+    }

@@ -1,0 +1,124 @@
+"""Fetch the champion, and put it and the challenger to the same validation examples."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meshrun.data import ledger
+from meshrun.data.decoding import from_array
+from meshrun.data.ledger import Ledger
+from meshrun.data.photos import Form
+from meshrun.data.prepared import PreparedData
+from meshrun.data.sources.own import Own
+from meshrun.data.sources.stored import Stored
+from meshrun.errors import InputError, TransientError
+from meshrun.launch.environment import find_python
+from meshrun.pipeline.data import prepare
+from meshrun.pipeline.job import Dataset, Job
+from meshrun.pipeline.trained import Trained, open_trained
+from meshrun.retraining.gate import Answers
+from meshrun.tracking.registry import ALIAS, Registry, Version
+from meshrun.training.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Champion:
+    version: Version
+    model: Trained
+    record: dict[str, Any]
+    examples: Ledger
+    accepted: Ledger | None  # those of a later attempt, whose labels the user has accepted
+
+
+@contextmanager
+def open_champion(
+    job: Job, data: PreparedData, registry: Registry, version: Version
+) -> Iterator[Champion]:
+    store, run_id = registry.store, version.run_id
+
+    def examples_of(run: str) -> Ledger:
+        return Ledger.read(store.download(f"runs:/{run}/{ledger.FILE}", scratch / run))
+
+    with ExitStack() as stack:
+        scratch = stack.enter_context(job.workspace.scratch())
+        try:
+            uri = f"models:/{registry.name}/{version.number}"
+            model = stack.enter_context(open_trained(uri, job.workspace))
+            if not run_id:
+                raise InputError("it names no run, so what it was trained on is unknown.")
+            file = store.download(f"runs:/{run_id}/run.json", scratch)
+            record = RunFolder(file.parent).read_record()
+            own = examples_of(run_id) if version.decision else _from_dvc(job, data, record, run_id)
+            later = version.tags.get("accepted_labels")
+            champion = Champion(version, model, record, own, examples_of(later) if later else None)
+        except InputError as error:
+            raise InputError(
+                f"the champion, version {version.number} of {registry.name}, cannot be compared "
+                f"with: {error}\nGive the alias {ALIAS} to another version in MLflow, or delete it."
+            ) from None
+        yield champion
+
+
+def _from_dvc(job: Job, data: PreparedData, record: dict[str, Any], run_id: str) -> Ledger:
+    """For a model that a person has registered, from an ordinary run."""
+    if record["data"]["fingerprint"] != data.fingerprint:
+        source = Stored(source="dvc", hash=record["data"]["dvc_hash"])
+        data = prepare(Dataset(job.workspace, f"restored-{run_id[:8]}", source, []))
+        if data.origin and "contents" not in data.origin:
+            raise InputError("its data does not say which photos it was made from.")
+    return Ledger.of(data)
+
+
+def contest(
+    job: Job, data: PreparedData, examples: Ledger, run: RunFolder, champion: Champion | None
+) -> Answers:
+    rows = examples.unseen(*[champion.examples] if champion else [])
+    validation, classes = data.split("validation"), np.array(data.classes)
+    truth = classes[validation.labels[rows]]
+    if not len(rows):
+        return Answers(truth, truth)
+    with open_trained(run.path, job.workspace) as challenger:
+        ours = _probabilities(job, challenger, (validation.images[row] for row in rows))
+    said = classes[ours.argmax(axis=1)]
+    if champion is None:
+        return Answers(truth, said)
+    model = champion.model
+    if model.form == challenger.form:
+        images = (validation.images[row] for row in rows)
+        theirs = _probabilities(job, model, images)
+    else:
+        pictures = examples.pictures[examples.rows("validation")][rows].tolist()
+        with _in_form(job.dataset, data, rows, pictures, model.form) as reshaped:
+            theirs = _probabilities(job, model, reshaped)
+    old = np.isin(classes, model.classes)
+    restricted = None if old.all() else classes[np.where(old, ours, -1).argmax(axis=1)]
+    rival = np.array(model.classes)[theirs.argmax(axis=1)]
+    return Answers(truth, said, rival, restricted, old[validation.labels[rows]])
+
+
+def _probabilities(job: Job, model: Trained, images: Iterator[Any]) -> NDArray[np.float32]:
+    """Both models run where the experiment trains now."""
+    config = job.config
+    python = config.python_for(config.engine)
+    python = python and find_python(python, job.workspace.home)
+    return model.runner(config.engine, python, config.accelerator).probabilities(images)
+
+
+@contextmanager
+def _in_form(
+    dataset: Dataset, data: PreparedData, rows: NDArray[np.intp], pictures: list[int], form: Form
+) -> Iterator[Iterator[NDArray[np.uint8]]]:
+    """From the photos themselves: resized twice, they would put the champion at a disadvantage."""
+    if not isinstance(dataset.source, Own):
+        images = data.split("validation").images
+        yield (from_array(images[row], *form) for row in rows)
+        return
+    with dataset.blame(), dataset.source.collect(dataset.workspace, form=form) as collection:
+        found = {ledger.identity(example.content): example for example in collection.examples}
+        if not found.keys() >= set(pictures):
+            raise TransientError("validation photos were removed during the training. Try again.")
+        yield (collection.pixels(found[picture]) for picture in pictures)

@@ -1,0 +1,85 @@
+"""Keep what retraining leaves on the disk within bounds."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from meshrun.config.workspace import Workspace
+from meshrun.errors import InputError, MeshrunError
+from meshrun.files import remove
+from meshrun.pipeline import dvc_cache
+from meshrun.pipeline.lifecycle import claim
+from meshrun.pipeline.sync import sync
+from meshrun.progress import log
+from meshrun.tracking.delivery import Delivery
+from meshrun.tracking.registry import Registry
+from meshrun.tracking.store import Store
+from meshrun.training.run_folder import RunFolder
+
+KIND = "retrain"  # the tag `kind` of a challenger's run
+
+
+def _runs(workspace: Workspace) -> Iterator[tuple[RunFolder, dict[str, Any]]]:
+    for pattern in ("*/run.json", "*/*/run.json"):
+        for folder in (RunFolder(path.parent) for path in workspace.runs.glob(pattern)):
+            with suppress(InputError):  # what cannot be read is not touched
+                yield folder, folder.read_record()
+
+
+def attempts(workspace: Workspace, experiment: str) -> list[RunFolder]:
+    """The folders of its challengers, the oldest first."""
+    found = [
+        (record["created"], folder)
+        for folder, record in _runs(workspace)
+        if record["experiment_name"] == experiment and record["tags"].get("kind") == KIND
+    ]
+    return [folder for _, folder in sorted(found, key=lambda pair: pair[0])]
+
+
+def close_dead(workspace: Workspace, experiment: str) -> list[RunFolder]:
+    """Deliver what earlier attempts could not. Returns those that died without a word."""
+    dead = []
+    for folder in attempts(workspace, experiment):
+        if folder.result.exists() and Delivery(Store(workspace), folder).complete:
+            continue
+        if (folder.events.last("status") or {}).get("status") in (None, "RUNNING"):
+            dead.append(folder)
+        try:
+            sync(workspace, [folder.path], again=False)
+        except MeshrunError as error:
+            log.warning("%s", error)
+    return dead
+
+
+def prune(workspace: Workspace, registry: Registry, keep: int) -> list[Path]:
+    """Remove all but the newest `keep` challengers, unless registered, undelivered or in use."""
+    removed, pushed = [], set()
+    for folder in attempts(workspace, registry.name)[:-keep]:
+        with suppress(InputError), claim(folder):
+            delivery = Delivery(registry.store, folder)
+            if (
+                delivery.complete
+                and delivery.run_id
+                and not registry.is_registered(delivery.run_id)
+            ):
+                record = folder.read_record()
+                if "data_pushed" in record["tags"]:
+                    pushed.add(record["data"]["dvc_hash"])
+                # Renamed first, so that a crash leaves no half of a run.
+                with workspace.scratch() as scratch:
+                    _discard(folder.path, scratch)
+                removed.append(folder.path)
+    if removed:
+        log.info("Pruned %d old run folder%s.", len(removed), "s" * (len(removed) > 1))
+    if pushed:
+        used = {record["data"]["dvc_hash"] for _, record in _runs(workspace) if "data" in record}
+        dvc_cache.drop(workspace, pushed - used, used)
+    return removed
+
+
+def _discard(path: Path, scratch: Path) -> None:
+    try:
+        path.rename(scratch / path.name)
+    except OSError:  # runs/ is on another disk
+        remove(path)

@@ -1,0 +1,92 @@
+"""`meshrun rollback`, and what keeps a retraining from undoing it."""
+
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from meshrun.config.params import Params, blame
+from meshrun.config.workspace import Workspace
+from meshrun.errors import InputError, unknown
+from meshrun.retraining.changes import RECIPE, Inputs
+from meshrun.retraining.gate import Check
+from meshrun.tracking.registry import Registry, Version
+from meshrun.tracking.store import Store
+
+_TAG = "rolled_back"
+
+
+def rollback(experiment: str, *, workspace: Workspace | None = None) -> dict[str, Any]:
+    """Make the champion's predecessor the champion again. Returns what `--json` prints."""
+    workspace = workspace or Workspace.find()
+    names = Params.read(workspace).experiments
+    if experiment not in names:
+        with blame():
+            raise InputError(unknown("experiment", experiment, names))
+    registry = Registry(Store(workspace), experiment)
+    if not (champion := registry.champion()):
+        raise InputError(
+            f"{experiment} has no champion in MLflow at {registry.store.name}, so there is nothing "
+            "to roll back."
+        )
+    versions = {version.number: version for version in registry.versions()}
+    if not (before := _predecessor(champion, versions)):
+        raise InputError(
+            f"the champion of {experiment}, version {champion.number}, has no earlier champion "
+            "to go back to."
+        )
+    # The mark comes first: cut off after it, this leaves the champion as it was.
+    registry.tag(champion, _TAG, time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()))
+    registry.crown(before)
+    return {
+        "experiment": experiment,
+        "champion_version": before.number,
+        "rolled_back_version": champion.number,
+        "barred": _barred(champion, before),
+    }
+
+
+def _predecessor(champion: Version, versions: Mapping[int, Version]) -> Version | None:
+    """The version that it replaced; or, if that is unknown or gone, the last earlier champion."""
+    replaced = champion.tags.get("replaces", "")
+    if replaced.isdecimal() and int(replaced) in versions:
+        return versions[int(replaced)]
+    earlier = [
+        version
+        for version in versions.values()
+        if version.number < champion.number
+        and version.tags.get("status") == "promoted"
+        and _TAG not in version.tags
+    ]
+    return earlier[-1] if earlier else None
+
+
+def _barred(version: Version, before: Version | None) -> list[str]:
+    """The inputs that make a challenger that version over again.
+
+    If it brought new parameters or code, those were rolled back, on any data.
+    """
+    ours, theirs = version.decision, before and before.decision
+    if ours and theirs and any(ours["inputs"][key] != theirs["inputs"][key] for key in RECIPE):
+        return list(RECIPE)
+    return ["data", *RECIPE]
+
+
+def check_rollbacks(registry: Registry, inputs: Inputs, weights: str) -> Iterator[Check]:
+    versions = {version.number: version for version in registry.versions()}
+    champion = registry.champion()
+    for version in versions.values():
+        if _TAG not in version.tags or (champion and champion.number == version.number):
+            continue
+        barred, decision = _barred(version, _predecessor(version, versions)), version.decision
+        if decision and all(decision["inputs"][key] == inputs[key] for key in barred):
+            same = f"{', '.join(barred[:-1])} and {barred[-1]}"
+        elif version.tags.get("weights_sha256") == weights:
+            same = "weights"
+        else:
+            continue
+        finding = (
+            f"It has the {same} of version {version.number}, which was rolled back. To allow it, "
+            f"delete that version's tag {_TAG} in MLflow, and retrain with --force."
+        )
+        yield Check("rollback", False, finding)
+        return

@@ -1,0 +1,188 @@
+"""An experiment's model in MLflow's registry, which also remembers its last decision.
+
+Retraining keeps no state of its own, so any machine that has the same store goes on from it.
+"""
+
+import json
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from meshrun.errors import InputError
+from meshrun.tracking.store import Store
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+ALIAS = "champion"
+_FORMAT = 1
+_LAST = "last_decision"
+_TURN_SECONDS = 120  # after which a promotion that never ended is taken for dead
+
+
+@dataclass(frozen=True)
+class Version:
+    number: int
+    run_id: str | None
+    tags: dict[str, str]
+    created: float
+
+    @classmethod
+    def of(cls, found: Any) -> "Version":
+        created = found.creation_timestamp / 1000
+        return cls(int(found.version), found.run_id or None, dict(found.tags), created)
+
+    @property
+    def decision(self) -> dict[str, Any] | None:
+        """The one that promoted it, unless a person did."""
+        return _read(self.tags.get("decision"))
+
+
+class Registry:
+    def __init__(self, store: Store, name: str) -> None:
+        self.store, self.name = store, name
+
+    @contextmanager
+    def _client(self) -> Iterator["MlflowClient"]:
+        with self.store.explained():
+            yield self.store.connect()
+
+    def _model(self) -> Any:
+        with self._client() as client, _unless("RESOURCE_DOES_NOT_EXIST"):
+            return client.get_registered_model(self.name)
+
+    def champion(self) -> Version | None:
+        model = self._model()
+        if not (number := model and model.aliases.get(ALIAS)):
+            return None
+        with self._client() as client:
+            return Version.of(client.get_model_version(self.name, str(number)))
+
+    def versions(self) -> list[Version]:
+        """The oldest first."""
+        return sorted(self._search(f"name = '{self.name}'"), key=lambda each: each.number)
+
+    def is_registered(self, run_id: str) -> bool:
+        """Under any name."""
+        return any(self._search(f"run_id = '{run_id}'"))
+
+    def _search(self, query: str) -> Iterator[Version]:
+        page: Any = None
+        while page is None or page.token:
+            with self._client() as client:
+                token = None if page is None else page.token
+                page = client.search_model_versions(query, 1000, page_token=token)
+            yield from map(Version.of, page)
+
+    def last_decision(self) -> dict[str, Any] | None:
+        """A crash may have come between a promotion and the note of it."""
+        model, champion = self._model(), self.champion()
+        noted = _read(model.tags.get(_LAST)) if model else None
+        own = champion and champion.decision
+        return own if own and (not noted or own["number"] > noted["number"]) else noted
+
+    def remember(self, decision: Mapping[str, Any]) -> None:
+        self._create()
+        with self._client() as client:
+            client.set_registered_model_tag(self.name, _LAST, _written(decision))
+
+    def tag(self, version: Version, key: str, value: str) -> None:
+        with self._client() as client:
+            client.set_model_version_tag(self.name, str(version.number), key, value)
+
+    def crown(self, version: Version) -> None:
+        with self._client() as client:
+            client.set_registered_model_alias(self.name, ALIAS, str(version.number))
+
+    def promote(
+        self,
+        run_id: str,
+        replacing: Version | None,
+        decision: Mapping[str, Any],
+        figures: Mapping[str, Any],
+        description: str,
+    ) -> Version | None:
+        """Register the run's model as the champion; None if `replacing` no longer is.
+
+        MLflow has no compare-and-swap, but it numbers versions one at a time. So a new version is
+        a ticket: it waits for those before it, and then looks at the alias once more.
+        """
+        if not self._is_champion(replacing):
+            return None
+        tags = {key: str(value) for key, value in figures.items() if value is not None}
+        tags |= {"decision": _written(decision), "status": "pending"}
+        tags |= {"replaces": str(replacing.number)} if replacing else {}
+        version = self._register(run_id, tags, description)
+        self._wait_for_turn(version)
+        if not self._is_champion(replacing):
+            self.tag(version, "status", "withdrawn")
+            return None
+        self.crown(version)
+        self.tag(version, "status", "promoted")
+        return version
+
+    def _is_champion(self, version: Version | None) -> bool:
+        champion = self.champion()
+        return (champion and champion.number) == (version and version.number)
+
+    def _create(self) -> None:
+        if self._model() is None:
+            with self._client() as client, _unless("RESOURCE_ALREADY_EXISTS"):
+                client.create_registered_model(self.name)
+
+    def _register(self, run_id: str, tags: dict[str, str], description: str) -> Version:
+        self._create()
+        for version in self.versions():  # an earlier call may have been cut off
+            if version.run_id == run_id and version.tags.get("status") == "pending":
+                self.tag(version, "status", "withdrawn")
+        with self._client() as client:
+            outputs: Any = client.get_run(run_id).outputs
+            model_id = outputs.model_outputs[0].model_id
+            # Given models:/ID, a database store would look it up in the process's default store.
+            source = client.get_logged_model(model_id).artifact_location
+            return Version.of(
+                client.create_model_version(
+                    self.name, source, run_id, tags, description=description, model_id=model_id
+                )
+            )
+
+    def _wait_for_turn(self, version: Version) -> None:
+        started = time.monotonic()
+        while any(
+            other.number < version.number
+            and other.tags.get("status") == "pending"
+            and version.created - other.created + time.monotonic() - started < _TURN_SECONDS
+            for other in self.versions()
+        ):
+            time.sleep(1)
+
+
+@contextmanager
+def _unless(code: str) -> Iterator[None]:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code != code:
+            raise
+
+
+def _written(decision: Mapping[str, Any]) -> str:
+    reason = re.sub(r"(?s)(?<=^.{600}).+", "…", decision["reason"])  # a tag's length is limited
+    return json.dumps({"version": _FORMAT, **decision, "reason": reason}, ensure_ascii=False)
+
+
+def _read(text: str | None) -> dict[str, Any] | None:
+    """People can edit tags, and what is not ours says nothing."""
+    try:
+        decision = json.loads(text or "")
+        newer = decision["version"] > _FORMAT
+    except (ValueError, TypeError, KeyError):
+        return None
+    if newer:
+        raise InputError("a newer meshrun has retrained this experiment. Upgrade meshrun.")
+    return dict(decision)

@@ -1,0 +1,47 @@
+"""A saved view of MLflow's runs page: one comparison's runs, with columns and charts chosen.
+
+The UI keeps its views in experiment tags. No API writes them, so a browser test holds the format.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_METRICS = ["validation_accuracy", "test_accuracy", "images_per_second", "compile_seconds"]
+_CURVES = ["loss", "throughput"]
+_SECTION = {"uuid": "meshrun", "name": "Model metrics", "display": True, "isReordered": True}
+
+
+def tag(key: str) -> str:
+    return f"mlflow.sharedViewState.{key}"
+
+
+def link(ui: str, experiment_id: str, key: str, *, charts: bool) -> str:
+    mode = "&compareRunsMode=CHART" * charts
+    query = f"workflowType=machine_learning&viewStateShareKey={key}{mode}"
+    return f"{ui}/#/experiments/{experiment_id}/runs?{query}"
+
+
+def comparison_view(record: Mapping[str, Any], run_id: str, parameters: Sequence[str]) -> str:
+    """`record` is the parent run's, and `parameters` are those in which its children differ."""
+    cards: list[dict[str, Any]] = [
+        {"type": "PARALLEL", "selectedParams": parameters, "selectedMetrics": _METRICS[::2]},
+        *({"type": "LINE", "metricKey": name, "xAxisKey": "step"} for name in _CURVES),
+        *({"type": "BAR", "metricKey": name} for name in ("images_per_second", "test_accuracy")),
+    ]
+    columns = [f"params.`{name}`" for name in parameters] + [f"metrics.`{m}`" for m in _METRICS]
+    state = {
+        "searchFilter": f"tags.mlflow.parentRunId = '{run_id}'",
+        "orderByKey": "attributes.start_time",
+        "orderByAsc": True,
+        "selectedColumns": columns,
+        "runsHiddenMode": "FIRST_20_RUNS",
+        "isAccordionReordered": True,
+        "compareRunSections": [_SECTION],
+        "compareRunCharts": [
+            card | {"uuid": f"meshrun-{at}", "metricSectionId": _SECTION["uuid"]}
+            for at, card in enumerate(cards)
+        ],
+    }
+    created = round(record["created"] * 1000)
+    return json.dumps({"name": record["name"], "createdAt": created, "state": json.dumps(state)})
