@@ -56,7 +56,7 @@ def test_the_first_model_is_registered_with_its_evidence_and_predicts_by_its_ali
 
 def test_nothing_trains_while_nothing_has_changed(life):
     (life.photos / "cat/0.jpeg").rename(life.photos / "cat/renamed.jpeg")
-    result = life.retrain("retrain.cron=@daily")
+    result = life.retrain("retrain.cron=null")
     assert (result["decision"], result["champion_version"]) == ("unchanged", 1)
     assert len(list((life.shell.root / "runs").iterdir())) == 1
     (life.photos / "cat/renamed.jpeg").rename(life.photos / "cat/0.jpeg")
@@ -135,7 +135,8 @@ def test_a_killed_attempt_is_tried_again_and_of_two_at_once_one_trains(life):
 def test_no_retraining_undoes_a_rollback(life):
     assert life.shell.json("rollback", "pets")["champion_version"] == 1
     assert life.retrain()["decision"] == "unchanged"
-    result = life.retrain(force=True)
+    write(life.photos, album([60]))
+    result = life.retrain()
     assert (failed(result), result["champion_version"]) == (["rollback"], 1)
 
 
@@ -144,3 +145,14 @@ def test_accepted_labels_are_promoted(life):
     swap(life.photos)
     result = life.retrain(accept_labels=True)
     assert (result["decision"], life.champion().tags["replaces"]) == ("promoted", "1")
+
+
+def test_force_or_a_deleted_champion_makes_it_due(life):
+    def is_due(**flags):
+        workspace = meshrun.Workspace(life.shell.root)
+        with meshrun.start_retraining("pets", workspace=workspace, **flags) as attempt:
+            return attempt.is_due()
+
+    assert (is_due(), is_due(force=True)) == (False, True)
+    life.shell.mlflow().delete_registered_model_alias("pets", "champion")
+    assert is_due()

@@ -97,6 +97,7 @@ def test_a_schedule_retrains_a_revision_across_a_restart_of_every_server(
     assert (record["git"]["commit"], record["experiment"]["epochs"]) == (commit, 13)
     digest = record["data"]["dvc_hash"]
     assert (tmp_path / "remote/files/md5" / digest[:2] / digest[2:]).exists()
+    assert "belongs to the worker" in origin.run("meshrun", "up", status=2, **team.env).stderr
     photo = shell.root / "photos/cat/0.jpeg"
     assert origin.json("predict", "models:/pets@champion", photo, **team.env)[0]["label"] == "cat"
     written = [shell.background_log, *(path for path in folder.iterdir() if path.is_file())]

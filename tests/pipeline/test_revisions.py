@@ -44,7 +44,7 @@ def test_a_revision_gives_its_own_parameters_code_and_table_on_the_photos_here(n
             assert (job.config.epochs, len(job.code())) == (epochs, files)
             assert job.code()["nets.py"] == b"import extra\n"
             assert sum(data.manifest["splits"].values()) == examples
-            assert data.folder == root / "data/datasets/pets"
+            assert data.folder == root / "data/datasets/pets.revision"
     assert then.revision.commit == first
     assert shell.run("git", "status", "--porcelain", "-uno").stdout == status
     for wrong in ("v2", "--all"):
@@ -53,6 +53,18 @@ def test_a_revision_gives_its_own_parameters_code_and_table_on_the_photos_here(n
             meshrun.checked_out(wrong, workspace),
         ):
             pass
+
+
+def test_a_branch_and_a_moved_tag_follow_the_remote(new_workspace, tmp_path):
+    shell = new_workspace(PARAMS)
+    shell.run("git", "tag", "prod")
+    shell.run("git", "clone", ".", tmp_path / "clone")
+    shell.edit("epochs: 1", "epochs: 2")
+    newest = commit(shell, "params.yaml")
+    shell.run("git", "tag", "--force", "prod")
+    for name in ("main", "origin/main", "prod"):
+        with meshrun.checked_out(name, meshrun.Workspace(tmp_path / "clone")) as then:
+            assert then.revision.commit == newest
 
 
 @pytest.mark.heavy

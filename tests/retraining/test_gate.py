@@ -93,3 +93,10 @@ def test_relabelling_past_the_share_waits_for_acceptance_which_then_lasts():
 def test_a_class_that_has_left_the_data_waits_for_acceptance():
     assert refused("aabb", "aabbcc") == ["lost classes"]
     assert refused("aabb", "aabbcc", accepted="aabb") == []
+
+
+def test_data_that_was_rolled_back_is_recognised_until_it_is_undone_or_outgrown():
+    before, bad = ledger("ab" * 50), ledger("ab" * 50 + "a" * 20)
+    assert ledger("ab" * 50 + "a" * 21).repeats(bad, before, 0.1)
+    assert not ledger("ab" * 50 + "b" * 8).repeats(bad, before, 0.1)
+    assert not ledger("ab" * 50 + "a" * 32).repeats(bad, before, 0.1)

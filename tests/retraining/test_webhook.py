@@ -25,3 +25,9 @@ def test_a_webhook_that_refuses_is_a_warning_without_its_address(monkeypatch, ca
     assert len(messages) == 1
     assert "status 404" in caplog.text
     assert "secret" not in caplog.text
+
+
+def test_a_mistyped_address_is_not_repeated(bare):
+    with pytest.raises(meshrun.InputError, match="https://") as caught:
+        meshrun.load("tiny", {"retrain.webhook": "hooks.example/secret"})
+    assert "secret" not in str(caught.value)

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from meshrun import InputError
-from meshrun.services.schedules import retraining_schedules, superseded
+from meshrun.services.schedules import check_schedules, from_yaml, retraining_schedules, superseded
 
 
 def test_each_experiment_with_the_key_has_a_schedule_whatever_else_is_wrong(bare):
@@ -14,15 +14,21 @@ def test_each_experiment_with_the_key_has_a_schedule_whatever_else_is_wrong(bare
         "  by-hand: {retrain: {cron: null}}\n"
         "  plain: {}\n"
     )
-    found = retraining_schedules(bare).values()
-    assert [(s["parameters"]["experiment"], s["cron"], s["timezone"]) for s in found] == [
+    found = retraining_schedules(bare)[0].values()
+    assert [(s.parameters["experiment"], s.cron, s.timezone) for s in found] == [
         ("My_Set", "30 6 * * 1", "Asia/Tokyo"),
         ("my-set", "0 2 * * *", "UTC"),
     ]
-    assert len({schedule["slug"] for schedule in found}) == 2
+    assert len({schedule.slug for schedule in found}) == 2
     bare.params.write_text("experiments: {a: {retrain: {cron: '0 25 * * *'}}}")
     with pytest.raises(InputError, match=r"experiments\.a\.retrain\.cron"):
-        retraining_schedules(bare)
+        check_schedules(bare)
+    assert check_schedules(bare, strict=False) == {}
+
+
+def test_a_schedule_of_prefect_yaml_is_taken_as_prefect_deploy_takes_it():
+    made = from_yaml({"cron": "0 1 * * *", "timezone": "UTC", "active": False}, "one")
+    assert (made.schedule.cron, made.active, made.slug) == ("0 1 * * *", False, "one")
 
 
 def test_of_missed_runs_each_experiment_keeps_its_latest_and_those_asked_for():

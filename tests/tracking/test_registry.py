@@ -57,6 +57,7 @@ def test_a_crash_before_the_alias_moves_costs_nothing_and_is_never_rolled_back_t
         patch.setattr(Registry, "crown", lambda *_: 1 / 0)
         promote(registry, first, 2)
     assert registry.champion().number == registry.last_decision()["number"] == 1
+    assert registry.last_decision()["unfinished"]
     monkeypatch.setattr(module, "_TURN_SECONDS", 1)
     assert promote(registry, first, 2).number == 3
     assert meshrun.rollback("tiny")["champion_version"] == 1
@@ -76,8 +77,8 @@ def test_a_crash_before_the_alias_moves_costs_nothing_and_is_never_rolled_back_t
 def test_what_was_rolled_back_stays_out_until_it_changes(registry, change, later, barred):
     promote(registry, promote(registry, None), 2, **change)
     meshrun.rollback("tiny")
-    assert bool(list(check_rollbacks(registry, INPUTS | change | later, "w3"))) == barred
-    assert list(check_rollbacks(registry, INPUTS | change | later, "w2"))
+    assert bool(list(check_rollbacks(registry, INPUTS | change | later, "w3", None))) == barred
+    assert list(check_rollbacks(registry, INPUTS | change | later, "w2", None))
 
 
 def test_registered_versions_follow_a_workspace_that_has_moved(registry, bare, tmp_path_factory):

@@ -69,11 +69,11 @@ def rollback(experiment: Experiment, as_json: Json = False) -> None:
     from meshrun.retraining.rollback import rollback
 
     result = rollback(experiment)
-    until = "data, parameters or code" if "data" in result["barred"] else "parameters or code"
+    data = ", or its change to the data is undone or outgrown" * ("data" in result["barred"])
     text = (
         "Version {champion_version} is the champion of {experiment} again, in place of version "
         "{rolled_back_version}.\n".format_map(result)
-        + f"No challenger is promoted unless its {until} differ from that version's."
+        + f"Nothing is promoted until that version's parameters or code are changed{data}."
     )
     show(result, text, as_json=as_json)
 

@@ -73,4 +73,5 @@ def _explain(problem: ErrorDetails, section: type[Section], where: str) -> str:
     if problem["type"] in ("model_type", "dict_type"):
         return f"{key}: should be a map of keys and values; got {got!r}."
     reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    return f"{key}: {reason}; got {got!r}." if location else f"{key}: {reason}."
+    secret = location and not getattr(section.model_fields.get(str(location[0])), "repr", True)
+    return f"{key}: {reason}; got {got!r}." if location and not secret else f"{key}: {reason}."

@@ -77,6 +77,13 @@ class Ledger:
         shared = [pair for pair in self._labelled() if pair[0] in pictures]
         return sum(pair not in known for pair in shared), len(shared)
 
+    def repeats(self, other: "Ledger", before: "Ledger", growth: float) -> bool:
+        """Whether it keeps most of the change from `before` to `other`, and adds little to it."""
+        ours, theirs, earlier = (set(each._labelled()) for each in (self, other, before))
+        change = theirs ^ earlier
+        kept = change & (ours ^ earlier)
+        return 2 * len(kept) > len(change) and len(ours - theirs) < growth * len(theirs)
+
     def _labelled(self) -> list[tuple[int, str]]:
         names = (self.classes[label] for label in self.labels.tolist())
         return list(zip(self.pictures.tolist(), names, strict=True))

@@ -148,7 +148,9 @@ def _folders(dataset: Dataset) -> list[Path]:
 
 
 def _unlisted_folder(dataset: Dataset) -> Path:
-    return dataset.workspace.dvc_root / "data" / "datasets" / dataset.name
+    """A revision's is apart, so that the .dvc file which git tracks is not rewritten."""
+    name = dataset.name + ".revision" * bool(dataset.workspace.revision)
+    return dataset.workspace.dvc_root / "data" / "datasets" / name
 
 
 def _signature_of(data: PreparedData, dataset: Dataset) -> str | None:

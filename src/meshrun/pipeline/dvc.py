@@ -20,17 +20,22 @@ from meshrun.privacy import redact
 from meshrun.progress import log
 
 _QUEUE_SECONDS = 600
+_MOST_HOURS = 6  # a remote that stalls must not hold a worker for ever
 _BUSY = ("Unable to acquire lock", "is busy, it is being blocked by")
 
 
 def call(root: Path, *arguments: str) -> None:
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", "dvc", *arguments],
-        cwd=root,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-    )
+    try:
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", "dvc", *arguments],
+            cwd=root,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=_MOST_HOURS * 3600,
+        )
+    except subprocess.TimeoutExpired:
+        raise TransientError(f"`dvc {arguments[0]}` did not end in {_MOST_HOURS} hours.") from None
     if done.returncode:
         busy = any(sign in done.stderr for sign in _BUSY)
         message = redact(f"`dvc {' '.join(arguments)}` failed: {done.stderr.strip()}")

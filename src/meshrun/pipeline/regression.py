@@ -150,7 +150,11 @@ def _losses(
         matrix.Cell(f"{side}, losses", {}, job, checked_plan(job, hardware))
         for side, job in probes.items()
     ]
-    return check_pair(family, data, *cells)
+    one, other = (
+        job.config.model_dump(exclude={"optimizer": {"learning_rate"}}) for job in jobs.values()
+    )
+    hidden = [key for key in forced if one[key] != other[key]]
+    return check_pair(family, data, *cells) | {"not_compared": hidden}
 
 
 def _time(stopwatch: Stopwatch, threshold: float, budget: float) -> tuple[list[Round], float]:

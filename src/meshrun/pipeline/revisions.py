@@ -69,16 +69,22 @@ def _commit(root: Path, name: str) -> str | None:
 
 
 def _resolve(root: Path, name: str) -> str:
-    """A name may have moved, so the remotes are asked first. A commit's hash cannot have."""
+    """A name may have moved, so its remote is asked first. A commit's hash cannot have."""
     if (commit := _commit(root, name)) and len(name) >= 7 and commit.startswith(name):
         return commit
-    if _git(root, "remote"):
-        _git(root, "fetch", "--all", "--tags", "--quiet")
-    if not (commit := _commit(root, name) or _commit(root, f"origin/{name}")):
+    remotes = _git(root, "remote").split()
+    named = [each for each in (name.partition("/")[0], "origin", *remotes) if each in remotes]
+    if named:
+        _git(root, "fetch", "--tags", "--force", "--", named[0])  # --force follows a moved tag
+    commit = _commit(root, name) or (_commit(root, f"{named[0]}/{name}") if named else None)
+    if not commit:
         raise InputError(f"--revision: git knows no branch, tag or commit {name!r} in {root}.")
-    if _commit(root, f"{name}@{{upstream}}") not in (None, commit):
+    # In a worker's clone nobody pulls, so a branch that is only behind stands for its remote's.
+    if upstream := _commit(root, f"{name}@{{upstream}}"):
+        if not _git(root, "rev-list", "--max-count=1", f"{upstream}..{commit}"):
+            return upstream
         log.warning(
-            "The local branch %s differs from its remote's, which is origin/%s.", name, name
+            "The branch %s has commits that its remote lacks, so it is taken as it is here.", name
         )
     return commit
 

@@ -40,9 +40,10 @@ class Run:
         workspace: Workspace,
         folder: RunFolder,
         data: PreparedData,
+        delivery: Delivery,
         pretrained: Path | None = None,
     ) -> None:
-        self.folder = folder
+        self.folder, self.delivery = folder, delivery
         self.result: dict[str, Any] = {}
         self._workspace, self._data, self._pretrained = workspace, data, pretrained
 
@@ -181,7 +182,7 @@ def _tracked(
     delivery = Delivery(store, folder)
     try:
         with tracked(folder, delivery, on_tracked), pinned(workspace, data) as kept:
-            run = Run(workspace, folder, kept, pretrained)
+            run = Run(workspace, folder, kept, delivery, pretrained)
             yield run
     finally:
         result = write_result(folder, delivery)

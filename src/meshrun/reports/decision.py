@@ -22,7 +22,7 @@ _MOST_KEYS = 20
 def occasion(changed: Sequence[str], *, first: bool) -> str:
     if changed:
         return f"Changed since the last attempt: {', '.join(_NAMES[key] for key in changed)}."
-    return "This is the first attempt." if first else "Nothing has changed, and training is forced."
+    return "There is no champion yet." if first else "Nothing has changed, and training is forced."
 
 
 def headline(decision: Decision) -> str:

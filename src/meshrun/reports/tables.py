@@ -67,6 +67,10 @@ def regression(document: Mapping[str, Any]) -> str:
         "disagrees": f"they disagree: {losses['reason']}",
         "inconclusive": "they differ, but so they do by rounding alone. Try --set stop_at_step=5.",
     }[losses["status"]]
+    if hidden := losses["not_compared"]:
+        agreement += (
+            f" That check gives both sides one {', '.join(hidden)}, and says nothing of it."
+        )
     findings = [
         f"Throughput, after {len(document['rounds'])} rounds: {speed}.",
         f"Losses: {agreement}",

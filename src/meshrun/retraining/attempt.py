@@ -25,7 +25,6 @@ from meshrun.retraining import changes, gate, pruning
 from meshrun.retraining.contest import contest, open_champion
 from meshrun.retraining.rollback import check_rollbacks
 from meshrun.retraining.webhook import Webhook
-from meshrun.tracking.delivery import Delivery
 from meshrun.tracking.registry import Registry, Version
 from meshrun.tracking.store import Store, patiently
 from meshrun.training.run_folder import FORMAT
@@ -62,26 +61,45 @@ class Retraining:
         """Prepare the data, and say whether to train. If not, the decision is `unchanged`."""
         job, registry = self._job, self._registry
         last = registry.last_decision()
-        for folder in pruning.close_dead(job.workspace, job.name):
-            reason = f"the attempt in {folder.path.name} died without a word, as by SIGKILL."
-            log.warning("An earlier retraining failed: %s", reason)
-            self._webhook.send("failed", f"retraining failed: {reason}", {"reason": reason})
+        self._clear_up(last)
         data = prepare(job.dataset, strict=True)
         if job.dataset.source.may_change and "contents" not in data.origin:
             data = prepare(job.dataset, force=True)
         self._prepared = data
         self._inputs = changes.inputs_of(job, data, self._settings)
         self._changed = [k for k, v in self._inputs.items() if last and last["inputs"][k] != v]
-        if last is None or self._changed or self._force:
-            log.info("%s", story.occasion(self._changed, first=last is None))
+        champion = registry.champion()
+        afresh = last is None or (last["has_champion"] and not champion)  # somebody has deleted it
+        if last is None or afresh or self._changed or self._force:
+            log.info("%s", story.occasion(self._changed, first=afresh))
             return True
         reason = (
             "The data, the parameters and the model's code are as they were at the last attempt, "
             f"which was {last['decision']}."
         )
         reason += f" {last['reason']}" * (last["decision"] == "rejected")
-        self.result = self._document("unchanged", reason, registry.champion())
+        self.result = self._document("unchanged", reason, champion)
         return False
+
+    def _clear_up(self, last: dict[str, Any] | None) -> None:
+        """Say what earlier attempts could not, and prune even if every attempt fails."""
+        for folder in pruning.close_dead(self._job.workspace, self._job.name):
+            reason = f"the attempt in {folder.path.name} died without a word, as by SIGKILL."
+            log.warning("An earlier retraining failed: %s", reason)
+            self._webhook.send("failed", f"retraining failed: {reason}", {"reason": reason})
+        if last and last.pop("unfinished", False) and (champion := self._registry.champion()):
+            text = f"version {champion.number} was promoted, by an attempt that was then cut off."
+            log.warning("%s", text.capitalize())
+            details = {"reason": last["reason"], "champion_version": champion.number}
+            self._webhook.send("promoted", text, details)
+            self._registry.remember(last)
+        self._prune()
+
+    def _prune(self) -> None:
+        try:
+            pruning.prune(self._job.workspace, self._registry, self._settings.keep_runs)
+        except (MeshrunError, OSError) as error:
+            log.warning("Old run folders were not pruned: %s", error)
 
     def push(self) -> None:
         """Before training, so that no model is promoted whose data only this machine has."""
@@ -103,15 +121,14 @@ class Retraining:
             run.folder.events.append("listed", files=[ledger.FILE])
             run.train()
             run.evaluate()
-        self._folder = run.folder
+        self._folder, self._delivery = run.folder, run.delivery
 
     def decide(self) -> str:
         """Judge the challenger, record that, and return `promoted` or `rejected`.
 
-        Moving the alias is one call, and it comes after all the evidence has been stored.
+        Moving the alias is one call, and comes after the model and its evidence have been stored.
         """
         with claim(self._folder):
-            self._delivery = Delivery(self._registry.store, self._folder)
             patiently(self._deliver)
             for _ in range(_MOST_CONTESTS):
                 if patiently(self._settle):
@@ -119,11 +136,11 @@ class Retraining:
                 log.warning("The champion has just changed. Comparing with the new one.")
             else:
                 raise TransientError("the champion keeps changing. Try again.")
-        self._announce()
-        try:
-            pruning.prune(self._job.workspace, self._registry, self._settings.keep_runs)
-        except (MeshrunError, OSError) as error:
-            log.warning("Old run folders were not pruned: %s", error)
+            self._announce()
+            self._record()
+            patiently(self._deliver)
+            patiently(lambda: self._registry.remember(self._note))
+        self._prune()
         return str(self.result["decision"])
 
     def _deliver(self) -> None:
@@ -142,13 +159,12 @@ class Retraining:
             self.result["rejections"] = last["rejections"] + 1 if rejected else 0
             self._note = {"number": last["number"] + 1, "run_id": run_id, "inputs": self._inputs}
             self._note |= {key: self.result[key] for key in ("decision", "reason", "rejections")}
+            self._note["has_champion"] = bool(champion) or not rejected
             if rejected and champion and self._accept_labels:
                 registry.tag(champion, "accepted_labels", run_id)
             if not rejected and not (champion := self._promote(run_id, champion)):
                 return False
         self.result["champion_version"] = champion and champion.number
-        self._record()
-        registry.remember(self._note)
         return True
 
     def _judge(self, version: Version | None) -> dict[str, Any]:
@@ -158,7 +174,9 @@ class Retraining:
             answers = contest(job, self._data, self._examples, self._folder, champion)
         earlier = (champion.examples, champion.accepted) if champion else (None, None)
         data = changes.in_data(self._examples, *earlier)
-        checks = list(check_rollbacks(registry, self._inputs, self._trained["weights_sha256"]))
+        checks = list(
+            check_rollbacks(registry, self._inputs, self._trained["weights_sha256"], self._examples)
+        )
         if champion:
             checks += gate.check_labels(data, settings, accepted=self._accept_labels)
         checks += gate.check_answers(answers, settings)
@@ -219,7 +237,6 @@ class Retraining:
             tags={"decision": result["decision"]},
             files=_FILES,
         )
-        self._deliver()
 
     def _announce(self) -> None:
         result = self.result

@@ -1,8 +1,10 @@
 """Fetch the champion, and put it and the challenger to the same validation examples."""
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from meshrun.pipeline.job import Dataset, Job
 from meshrun.pipeline.trained import Trained, open_trained
 from meshrun.retraining.gate import Answers
 from meshrun.tracking.registry import ALIAS, Registry, Version
+from meshrun.tracking.store import Store
 from meshrun.training.run_folder import RunFolder
 
 
@@ -34,15 +37,17 @@ class Champion:
     accepted: Ledger | None  # those of a later attempt, whose labels the user has accepted
 
 
+def examples_of(store: Store, run_id: str) -> Ledger:
+    """Of a challenger's run."""
+    with tempfile.TemporaryDirectory(prefix="meshrun-") as scratch:
+        return Ledger.read(store.download(f"runs:/{run_id}/{ledger.FILE}", Path(scratch)))
+
+
 @contextmanager
 def open_champion(
     job: Job, data: PreparedData, registry: Registry, version: Version
 ) -> Iterator[Champion]:
     store, run_id = registry.store, version.run_id
-
-    def examples_of(run: str) -> Ledger:
-        return Ledger.read(store.download(f"runs:/{run}/{ledger.FILE}", scratch / run))
-
     with ExitStack() as stack:
         scratch = stack.enter_context(job.workspace.scratch())
         try:
@@ -52,9 +57,15 @@ def open_champion(
                 raise InputError("it names no run, so what it was trained on is unknown.")
             file = store.download(f"runs:/{run_id}/run.json", scratch)
             record = RunFolder(file.parent).read_record()
-            own = examples_of(run_id) if version.decision else _from_dvc(job, data, record, run_id)
+            own = (
+                examples_of(store, run_id)
+                if version.decision
+                else _from_dvc(job, data, record, run_id)
+            )
             later = version.tags.get("accepted_labels")
-            champion = Champion(version, model, record, own, examples_of(later) if later else None)
+            champion = Champion(
+                version, model, record, own, examples_of(store, later) if later else None
+            )
         except InputError as error:
             raise InputError(
                 f"the champion, version {version.number} of {registry.name}, cannot be compared "

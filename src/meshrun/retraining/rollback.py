@@ -6,13 +6,16 @@ from typing import Any
 
 from meshrun.config.params import Params, blame
 from meshrun.config.workspace import Workspace
+from meshrun.data.ledger import Ledger
 from meshrun.errors import InputError, unknown
 from meshrun.retraining.changes import RECIPE, Inputs
+from meshrun.retraining.contest import examples_of
 from meshrun.retraining.gate import Check
 from meshrun.tracking.registry import Registry, Version
 from meshrun.tracking.store import Store
 
 _TAG = "rolled_back"
+_GROWTH = 0.1  # in new examples, from which the data is other data
 
 
 def rollback(experiment: str, *, workspace: Workspace | None = None) -> dict[str, Any]:
@@ -71,17 +74,36 @@ def _barred(version: Version, before: Version | None) -> list[str]:
     return ["data", *RECIPE]
 
 
-def check_rollbacks(registry: Registry, inputs: Inputs, weights: str) -> Iterator[Check]:
+def _nearly(
+    registry: Registry, version: Version, before: Version, inputs: Inputs, examples: Ledger
+) -> bool:
+    """Data mostly grows, and one more photo does not make another model of a bad batch."""
+    ours = version.decision
+    if not (ours and before.decision and all(ours["inputs"][k] == inputs[k] for k in RECIPE)):
+        return False
+    try:
+        theirs, earlier = (examples_of(registry.store, str(v.run_id)) for v in (version, before))
+    except InputError:  # their runs have been deleted
+        return False
+    return examples.repeats(theirs, earlier, _GROWTH)
+
+
+def check_rollbacks(
+    registry: Registry, inputs: Inputs, weights: str, examples: Ledger
+) -> Iterator[Check]:
     versions = {version.number: version for version in registry.versions()}
     champion = registry.champion()
     for version in versions.values():
         if _TAG not in version.tags or (champion and champion.number == version.number):
             continue
-        barred, decision = _barred(version, _predecessor(version, versions)), version.decision
+        before = _predecessor(version, versions)
+        barred, decision = _barred(version, before), version.decision
         if decision and all(decision["inputs"][key] == inputs[key] for key in barred):
             same = f"{', '.join(barred[:-1])} and {barred[-1]}"
         elif version.tags.get("weights_sha256") == weights:
             same = "weights"
+        elif before and _nearly(registry, version, before, inputs, examples):
+            same = "parameters, the code and nearly the data"
         else:
             continue
         finding = (

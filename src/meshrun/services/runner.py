@@ -1,4 +1,5 @@
-"""The process that serves the deployments: `python -m meshrun.services.runner READY_FILE [REV]`.
+"""The process that serves the deployments:
+`python -m meshrun.services.runner READY_FILE REVISION [TAG...]`, where REVISION may be empty.
 
 Prefect's own loop gives up after three failed polls, and takes the running flow with it. So this
 one polls, and hands Prefect's runner one flow run at a time.
@@ -15,9 +16,10 @@ from uuid import UUID
 
 import httpx
 from prefect import get_client
+from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterId
 from prefect.deployments.runner import RunnerDeployment
-from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
+from prefect.schedules import Schedule
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 from prefect.states import Cancelled
 
@@ -25,6 +27,7 @@ from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError
 from meshrun.privacy import redact
 from meshrun.progress import log
+from meshrun.retraining.webhook import Webhook
 from meshrun.services import schedules
 from meshrun.services.deployments import Deployment, read_deployments
 
@@ -33,27 +36,29 @@ _FLOW_RETRIES = 9  # of each call to the server, at doubling intervals: about 17
 
 
 class Service:
-    def __init__(self, workspace: Workspace, revision: str | None) -> None:
-        self._workspace, self._revision = workspace, revision
+    def __init__(self, workspace: Workspace, revision: str | None, tags: list[str]) -> None:
+        self._workspace, self._revision, self._tags = workspace, revision, tags
         self._deployments = read_deployments(workspace)
-        self._schedules = schedules.retraining_schedules(workspace)
-        self._edited = workspace.params.stat().st_mtime_ns
+        self._schedules: dict[str, Schedule] = {}
+        self._edited = 0
         self._ids: list[UUID] = []
 
     async def serve(self, ready: Path) -> None:
-        trouble = None
+        trouble, started = None, False
         while True:
             try:
                 with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}):
-                    if self._schedules_changed() or not self._ids:
+                    if self._schedules_changed() or not await self._is_registered():
                         await self._register()
                         ready.touch()
+                        started = True
                     due = await self._due()
-            except (httpx.HTTPError, ObjectNotFound) as error:
-                if not trouble:
+            except Exception as error:  # Prefect wraps an outage in several kinds
+                if not (started or isinstance(error, httpx.HTTPError)):
+                    raise
+                if type(error) is not trouble:
                     log.warning("Waiting for Prefect: %s", redact(repr(error)))
-                trouble, due = error, False
-                self._ids = []  # the server may come back without them
+                trouble, due = type(error), False
             else:
                 if trouble:
                     log.info("Prefect answers again.")
@@ -63,38 +68,59 @@ class Service:
             await asyncio.sleep(0.2 if due else _POLL_SECONDS)
 
     def _schedules_changed(self) -> bool:
-        before = self._schedules
+        """An experiment with a mistake keeps the schedule that it had."""
+        params, before = self._workspace.params, self._schedules
         try:
-            if (edited := self._workspace.params.stat().st_mtime_ns) != self._edited:
-                self._edited = edited
-                self._schedules = schedules.retraining_schedules(self._workspace)
-        except InputError as error:
+            if (edited := params.stat().st_mtime_ns) == self._edited:
+                return False
+            self._edited = edited
+            found, mistakes = schedules.retraining_schedules(self._workspace)
+        except (InputError, FileNotFoundError) as error:
             log.warning("The schedules stay as they were: %s", error)
-        except FileNotFoundError:  # an editor is replacing it
-            pass
-        return self._schedules != before
+            return False
+        for name, mistake in mistakes.items():
+            reason = f"its schedule cannot be read: {mistake}"
+            log.warning("%s: %s", name, reason)
+            Webhook(name).send("failed", reason, {"reason": reason})
+        self._schedules = {name: before[name] for name in mistakes if name in before} | found
+        return schedules.in_words(self._schedules) != schedules.in_words(before)
+
+    async def _is_registered(self) -> bool:
+        """A server may come back without its database."""
+        async with get_client() as client:
+            wanted = DeploymentFilter(id=DeploymentFilterId(any_=self._ids))
+            found = await client.read_deployments(deployment_filter=wanted)
+        return len(found) == len(self._deployments) == len(self._ids)
 
     async def _register(self) -> None:
-        self._ids = []
+        self._ids, ids = [], []
         # One run at a time: two would share the devices, and neither's speed would mean anything.
         self._runner = Runner(
             "meshrun", _POLL_SECONDS, prefetch_seconds=0, limit=1, pause_on_shutdown=False
         )
-        self._ids = [await self._runner.aadd_deployment(self._made(d)) for d in self._deployments]
+        async with get_client() as client:
+            for deployment in map(self._made, self._deployments):
+                ids.append(await self._runner.aadd_deployment(deployment))
+                wanted = {each.slug for each in deployment.schedules or []}
+                # An update adds and changes schedules that have a slug, and never removes one.
+                for each in await client.read_deployment_schedules(ids[-1]):
+                    if each.slug not in wanted:
+                        await client.delete_deployment_schedule(ids[-1], each.id)
+        self._ids = ids
 
     def _made(self, listed: Deployment) -> RunnerDeployment:
-        planned: list[Any] = list(listed.schedules or [])
+        own = enumerate(listed.schedules or [], 1)
+        planned = [schedules.from_yaml(entry, f"prefect-yaml-{number}") for number, entry in own]
         planned += self._schedules.values() if listed.flow == schedules.FLOW else []
         deployment = RunnerDeployment.from_entrypoint(
             listed.entrypoint,
             listed.name,
             description=listed.description,
             parameters=listed.parameters,
-            tags=listed.tags,
-            schedules=[schedules.in_prefects_form(each) for each in planned],
+            tags=[*(listed.tags or []), *self._tags],
+            schedules=planned,
         )
-        takes_one = "revision" in deployment._parameter_openapi_schema.properties
-        if self._revision and takes_one:
+        if self._revision and "revision" in deployment._parameter_openapi_schema.properties:
             deployment.parameters["revision"] = self._revision
         return deployment
 
@@ -127,5 +153,5 @@ class Service:
 
 if __name__ == "__main__":
     log.setLevel(logging.INFO)
-    revision = sys.argv[2] if sys.argv[2:] else None
-    asyncio.run(Service(Workspace.find(), revision).serve(Path(sys.argv[1])))
+    ready, revision, *tags = sys.argv[1:]
+    asyncio.run(Service(Workspace.find(), revision or None, tags).serve(Path(ready)))

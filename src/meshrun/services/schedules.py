@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from meshrun.config.params import Params
@@ -13,52 +13,63 @@ from meshrun.services.deployments import has_flow
 
 if TYPE_CHECKING:
     from prefect.client.schemas.objects import FlowRun
+    from prefect.schedules import Schedule
 
 FLOW = "retrain"
 
 
-def retraining_schedules(workspace: Workspace) -> dict[str, dict[str, Any]]:
-    """For each experiment that has one, a schedule as prefect.yaml would give it."""
-    params, found = Params.read(workspace), {}
+def retraining_schedules(workspace: Workspace) -> tuple[dict[str, "Schedule"], dict[str, str]]:
+    """By experiment: the schedules, and the mistakes that keep others from having one."""
+    params, found, mistakes = Params.read(workspace), {}, {}
     for name in params.experiments:
-        if (settings := params.retraining(name)) and settings.cron:
-            from prefect.schedules import Cron
-
-            try:
-                Cron(settings.cron)
-            except ValueError:
-                raise InputError(
-                    f"{PARAMS}: experiments.{name}.retrain.cron: should be a cron expression, such "
-                    f'as "0 2 * * *" for 02:00 every day; got {settings.cron!r}.'
-                ) from None
-            found[name] = {
-                "cron": settings.cron,
-                "timezone": settings.timezone,
-                "parameters": {"experiment": name},
-                # By its slug, a schedule that was paused in Prefect's UI stays so.
-                "slug": re.sub("[A-Z_]", lambda letter: f"-{ord(letter[0])}-", name),
-            }
-    return found
+        try:
+            if (settings := params.retraining(name)) and settings.cron:
+                found[name] = _schedule(name, settings.cron, settings.timezone)
+        except InputError as error:
+            mistakes[name] = str(error)
+    return found, mistakes
 
 
-def check_schedules(workspace: Workspace) -> dict[str, str]:
-    """When each experiment is retrained, in words."""
-    schedules = retraining_schedules(workspace)
+def _schedule(name: str, cron: str, timezone: str) -> "Schedule":
+    from prefect.schedules import Cron
+
+    # By its slug, a schedule that was paused in Prefect's UI stays so.
+    slug = re.sub("[A-Z_]", lambda letter: f"-{ord(letter[0])}-", name)
+    try:
+        return Cron(cron, timezone=timezone, parameters={"experiment": name}, slug=slug)
+    except ValueError:
+        raise InputError(
+            f"{PARAMS}: experiments.{name}.retrain.cron: should be a cron expression, such as "
+            f'"0 2 * * *" for 02:00 every day; got {cron!r}.'
+        ) from None
+
+
+def in_words(schedules: Mapping[str, "Schedule"]) -> dict[str, str]:
+    return {name: f"{each.cron} ({each.timezone})" for name, each in schedules.items()}
+
+
+def check_schedules(workspace: Workspace, *, strict: bool = True) -> dict[str, str]:
+    """When each experiment is retrained. Unless `strict`, one's mistake does not stop the rest."""
+    schedules, mistakes = retraining_schedules(workspace)
+    for mistake in mistakes.values() if strict else ():
+        raise InputError(mistake)
     if schedules and not has_flow(workspace, FLOW):
         log.warning(
             "Nothing is scheduled, since prefect.yaml has no flow `retrain`. Copy its entry, "
             "flows/ and tasks/ from a new `meshrun init`."
         )
         return {}
-    return {name: "{cron} ({timezone})".format_map(each) for name, each in schedules.items()}
+    return in_words(schedules)
 
 
-def in_prefects_form(schedule: dict[str, Any]) -> dict[str, Any]:
-    """prefect.yaml has the timing beside the other keys, and Prefect's API has it apart."""
-    if "schedule" in schedule:
-        return schedule
-    beside = {key: schedule[key] for key in ("active", "parameters", "slug") if key in schedule}
-    return beside | {"schedule": {k: v for k, v in schedule.items() if k not in beside}}
+def from_yaml(entry: Mapping[str, Any], slug: str) -> Any:
+    """A schedule of prefect.yaml, which has the timing beside the other keys. Prefect wants a slug
+    for all of a deployment's schedules or for none."""
+    from prefect.client.schemas.actions import DeploymentScheduleCreate
+
+    beside = {key: entry[key] for key in ("active", "parameters", "slug") if key in entry}
+    timing = entry.get("schedule") or {k: v for k, v in entry.items() if k not in beside}
+    return DeploymentScheduleCreate.model_validate({"slug": slug, **beside, "schedule": timing})
 
 
 def superseded(due: Sequence["FlowRun"]) -> list["FlowRun"]:

@@ -16,6 +16,7 @@ from meshrun.privacy import redact
 from meshrun.process import leashed, tail
 from meshrun.progress import log
 from meshrun.services import prefect_toml, servers
+from meshrun.services.claims import check_unclaimed
 from meshrun.services.deployments import read_deployments
 from meshrun.services.flows import configured_server
 from meshrun.services.schedules import check_schedules
@@ -51,7 +52,9 @@ def up(workspace: Workspace, prefect_port: int, mlflow_port: int) -> Iterator[Se
         servers.use_workspace_for_prefect(workspace)
         schedules = check_schedules(workspace)
         api = configured_server(workspace)
-        if not api:
+        if api:
+            check_unclaimed(workspace, api, None)
+        else:
             prefect_port = servers.free_port(prefect_port, "--prefect-port")
         if not store.is_server:
             mlflow_port = servers.free_port(mlflow_port, "--mlflow-port")
@@ -92,13 +95,13 @@ def serving(workspace: Workspace) -> Iterator[None]:
 
 @contextmanager
 def runner(
-    workspace: Workspace, api: str, output: Path | None, revision: str | None = None
+    workspace: Workspace, api: str, output: Path | None, revision: str | None = None, *tags: str
 ) -> Iterator[tuple[subprocess.Popen[bytes], Path]]:
     """Yields the process, and a file that appears once the server has the deployments."""
     ready = workspace.state("runner.ready")
     ready.unlink(missing_ok=True)
     command = [sys.executable, "-P", "-m", "meshrun.services.runner", str(ready)]
-    command += [revision] if revision else []
+    command += [revision or "", *tags]
     env = {"PREFECT_API_URL": api, "PREFECT_LOGGING_COLORS": "false", "PYTHONUNBUFFERED": "1"}
     with leashed(command, output, env=env, cwd=workspace.root, grace_seconds=60) as process:
         yield process, ready

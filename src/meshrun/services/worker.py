@@ -11,13 +11,14 @@ from meshrun.privacy import redact
 from meshrun.progress import log
 from meshrun.retraining.webhook import Webhook
 from meshrun.services import prefect_toml, servers
+from meshrun.services.claims import check_unclaimed, claim_of
 from meshrun.services.deployments import read_deployments
 from meshrun.services.schedules import check_schedules
 from meshrun.services.up import runner, serving
 from meshrun.tracking.store import OutageError, Store
 
 
-def check(workspace: Workspace) -> dict[str, Any]:
+def check(workspace: Workspace, *, strict: bool = True) -> dict[str, Any]:
     """A mistake or a wrong password is an error. A server that is down, as at boot, is not."""
     servers.use_workspace_for_prefect(workspace)
     if not (api := prefect_toml.configured_api(workspace)):
@@ -31,9 +32,11 @@ def check(workspace: Workspace) -> dict[str, Any]:
         "prefect_url": redact(api),
         "mlflow": store.name,
         "deployments": [deployment.full_name for deployment in read_deployments(workspace)],
-        "schedules": check_schedules(workspace),
+        "schedules": check_schedules(workspace, strict=strict),
     }
-    if not servers.lets_in(api):
+    if servers.lets_in(api):
+        check_unclaimed(workspace, api, claim_of(workspace))
+    else:
         log.warning("No Prefect server answers at %s for now.", redact(api))
     if "MLFLOW_TRACKING_URI" not in os.environ:
         log.warning("MLFLOW_TRACKING_URI is not set, so runs and models stay on this machine.")
@@ -50,8 +53,8 @@ def serve(
 ) -> None:
     """Until it is interrupted. If its runner dies it fails, for systemd to start it again."""
     with serving(workspace):
-        served, api = check(workspace), str(prefect_toml.configured_api(workspace))
-        with runner(workspace, api, None, revision) as (process, ready):
+        served, api = check(workspace, strict=False), str(prefect_toml.configured_api(workspace))
+        with runner(workspace, api, None, revision, claim_of(workspace)) as (process, ready):
             while process.poll() is None and not ready.exists():
                 time.sleep(0.2)
             if ready.exists():

@@ -10,6 +10,7 @@ from meshrun.tracking.delivery import Delivery
 
 _INTERVAL_SECONDS = 2
 _LAST_CALL_SECONDS = 120
+_HERALD_SECONDS = 10
 
 
 class Courier:
@@ -17,15 +18,15 @@ class Courier:
         self._delivery, self._on_tracked = delivery, on_tracked
         self._closing = threading.Event()
         self._failure: str | None = None
-        # With the caller's context, warnings and the link reach the right Prefect run.
-        context = contextvars.copy_context()
-        self._thread = threading.Thread(target=context.run, args=[self._work], daemon=True)
-        self._thread.start()
+        self._herald: threading.Thread | None = None
+        self._thread = _started(self._work)
 
     def close(self) -> None:
         """Deliver the rest, or say how to."""
         self._closing.set()
         self._thread.join(_LAST_CALL_SECONDS)
+        if self._herald:
+            self._herald.join(_HERALD_SECONDS)
         if self._failure or self._thread.is_alive():
             log.warning(
                 "MLflow at %s does not have all of this run. The run folder does: "
@@ -48,12 +49,22 @@ class Courier:
             self._failure = explain(error)
         else:
             self._failure = None
-        if self._on_tracked and (url := self._delivery.url):
-            announce, self._on_tracked = self._on_tracked, None
-            try:
-                announce(url)
-            except Exception as error:  # the caller's trouble must not end delivery
-                log.warning("Could not pass on the link to MLflow: %s", explain(error))
+        if self._delivery.url and not self._herald:
+            self._herald = _started(self._announce)  # it may wait for Prefect, and MLflow must not
+
+    def _announce(self) -> None:
+        try:
+            if self._on_tracked:
+                self._on_tracked(str(self._delivery.url))
+        except Exception as error:  # whatever the caller's trouble is
+            log.warning("Could not pass on the link to MLflow: %s", explain(error))
+
+
+def _started(work: Callable[[], None]) -> threading.Thread:
+    # With the caller's context, warnings and the link reach the right Prefect run.
+    thread = threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True)
+    thread.start()
+    return thread
 
 
 def explain(error: Exception) -> str:

@@ -31,7 +31,7 @@ class Delivery:
         self.store, self._folder = store, folder
         self._record = folder.read_record()
         self._receipt = read_json(folder.receipt, FORMAT) if folder.receipt.exists() else {}
-        self._confirmed = False
+        self._confirmed, self._pushing = False, threading.Lock()
         self.sent_elsewhere = self._receipt.get("store") != store.name and self.complete
         if self._receipt.get("store") != store.name:
             self._receipt = {}
@@ -62,6 +62,10 @@ class Delivery:
 
     def push(self) -> bool:
         """Returns whether there was anything to send."""
+        with self._pushing:  # a courier that was given up on may still be at it
+            return self._push()
+
+    def _push(self) -> bool:
         if self.run_id and not self._confirmed and not self._run_exists():
             self._receipt = {}
         self._confirmed = True

@@ -78,11 +78,12 @@ class Registry:
             yield from map(Version.of, page)
 
     def last_decision(self) -> dict[str, Any] | None:
-        """A crash may have come between a promotion and the note of it."""
+        """After a crash between a promotion and the note of it, that has `unfinished` set."""
         model, champion = self._model(), self.champion()
         noted = _read(model.tags.get(_LAST)) if model else None
         own = champion and champion.decision
-        return own if own and (not noted or own["number"] > noted["number"]) else noted
+        is_later = own and (not noted or own["number"] > noted["number"])
+        return own | {"unfinished": True} if own and is_later else noted
 
     def remember(self, decision: Mapping[str, Any]) -> None:
         self._create()

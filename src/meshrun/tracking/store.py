@@ -59,6 +59,18 @@ def patiently(action: Callable[[], T]) -> T:
             time.sleep(5)
 
 
+def _located(client: "MlflowClient", uri: str) -> str:
+    """MLflow would look a models:/ URI up in the process's default store, whichever it is given."""
+    from mlflow.store.artifact.utils.models import get_model_name_and_version
+
+    if not uri.startswith("models:/") or str(client.tracking_uri).startswith("databricks"):
+        return uri
+    name, *version = get_model_name_and_version(client, uri)
+    if version:
+        return str(client.get_model_version_download_uri(name, version[0]))
+    return str(client.get_logged_model(name).artifact_location)
+
+
 class Store:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
@@ -135,7 +147,7 @@ class Store:
             )
         folder.mkdir(exist_ok=True)
         with self.explained(f"cannot give {redact(uri)}"):
-            self.connect()
+            uri = _located(self.connect(), uri)
             from mlflow.artifacts import download_artifacts
 
             stores = {"tracking_uri": self.uri, "registry_uri": self.uri}
