@@ -70,7 +70,8 @@ def _changes(decision: Decision) -> Iterator[Block]:
 
 def _scores(decision: Decision) -> Iterator[Block]:
     scores, left_out = decision["scores"], decision["left_out"]
-    yield f"On {scores['examples']:,} validation examples that no model here has trained on" + (
+    unseen = "neither has" if "champion" in scores else "it has not"
+    yield f"On {scores['examples']:,} validation examples that {unseen} trained on" + (
         f"; {left_out:,} more were trained on or repeated, and are left out." if left_out else "."
     )
     roles = {
@@ -83,7 +84,7 @@ def _scores(decision: Decision) -> Iterator[Block]:
         if role in scores
     ]
     guessing = ["guessing the commonest class", f"{scores['guessing']:.2%}", ""]
-    yield [["", "accuracy", "95% interval"], *rows, guessing]
+    yield [["model", "accuracy", "95% interval"], *rows, guessing]
     level, least = f"at {100 * decision['confidence']:g}% confidence", scores["smallest_gain"]
     if least is None:
         yield f"So few examples cannot show any gain {level}. Add data, or raise validation."
@@ -140,8 +141,8 @@ def as_markdown(decision: Decision) -> str:
 
 
 def as_description(decision: Decision) -> str:
-    """For a registered version, which has no number until it has this. MLflow takes 5,000."""
-    return _body(decision)[:5000]
+    """For a registered version. Indented, it is not read as Markdown. MLflow takes 5,000."""
+    return textwrap.indent(as_text(decision), "    ")[:5000]
 
 
 def _body(decision: Decision) -> str:

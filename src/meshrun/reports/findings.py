@@ -1,6 +1,7 @@
 """What a report says of some runs: pure functions of their digests."""
 
 import json
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 from meshrun.sharding.plan import Plan, format_shape, format_spec
 from meshrun.statistics.accuracy import wilson
 
+_MOST_VARIABLES = 8
 _FOLLOW_DEVICES = ("devices", "mesh.", "batch_size_per_device")
 
 
@@ -83,13 +85,14 @@ def scaling(entries: Sequence[Entry]) -> list[dict[str, Any]]:
 
 
 def plans(entries: Sequence[Entry]) -> dict[str, Any]:
-    """A column for each distinct plan, and a row for each variable that any of them splits."""
+    """A column for each distinct plan, and a row for each of the largest split variables."""
     names = defaultdict(list)
     for entry in entries:
         names[json.dumps(entry.digest["plan"])].append(entry.name)
     distinct = [Plan.from_json(json.loads(text)) for text in names]
     placed = [{variable.path: variable for variable in plan.variables} for plan in distinct]
-    split = dict.fromkeys(v.path for plan in distinct for v in plan.variables if not v.replicated)
+    split = {v.path: math.prod(v.shape) for p in distinct for v in p.variables if not v.replicated}
+    largest = sorted(split, key=lambda path: -split[path])[:_MOST_VARIABLES]
 
     def cell(variable: Any) -> str:
         if variable is None:
@@ -100,5 +103,6 @@ def plans(entries: Sequence[Entry]) -> dict[str, Any]:
 
     return {
         "columns": list(zip(names.values(), distinct, strict=True)),
-        "rows": {path: [cell(each.get(path)) for each in placed] for path in split},
+        "rows": {path: [cell(each.get(path)) for each in placed] for path in largest},
+        "more": len(split) - len(largest),
     }

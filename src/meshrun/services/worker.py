@@ -18,15 +18,20 @@ from meshrun.services.up import runner, serving
 from meshrun.tracking.store import OutageError, Store
 
 
-def check(workspace: Workspace, *, strict: bool = True) -> dict[str, Any]:
-    """A mistake or a wrong password is an error. A server that is down, as at boot, is not."""
-    servers.use_workspace_for_prefect(workspace)
+def server_to_join(workspace: Workspace) -> str:
     if not (api := prefect_toml.configured_api(workspace)):
         raise InputError(
             "a worker joins a Prefect server: set PREFECT_API_URL, such as http://HOST:4200/api. "
             "For servers on this machine alone, use `meshrun up`."
         )
-    Webhook("")
+    return api
+
+
+def check(workspace: Workspace, *, strict: bool = True) -> dict[str, Any]:
+    """A mistake or a wrong password is an error. A server that is down, as at boot, is not."""
+    api = server_to_join(workspace)
+    servers.use_workspace_for_prefect(workspace)
+    Webhook("")  # it refuses a bad address
     store = Store(workspace)
     served = {
         "prefect_url": redact(api),
@@ -52,8 +57,9 @@ def serve(
     workspace: Workspace, revision: str | None, announce: Callable[[Mapping[str, Any]], None]
 ) -> None:
     """Until it is interrupted. If its runner dies it fails, for systemd to start it again."""
+    api = server_to_join(workspace)
     with serving(workspace):
-        served, api = check(workspace, strict=False), str(prefect_toml.configured_api(workspace))
+        served = check(workspace, strict=False)
         with runner(workspace, api, None, revision, claim_of(workspace)) as (process, ready):
             while process.poll() is None and not ready.exists():
                 time.sleep(0.2)

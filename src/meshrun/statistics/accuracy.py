@@ -2,18 +2,19 @@
 
 import math
 from bisect import bisect_left
+from statistics import NormalDist
 from typing import NamedTuple
-
-from scipy.special import bdtrc, ndtr, ndtri
 
 
 def at_least(count: int, trials: int, chance: float) -> float:
     """The probability of `count` or more successes."""
+    from scipy.special import bdtrc  # slow, and a mistake in params.yaml should not wait for it
+
     return float(bdtrc(count - 1, trials, chance)) if count > 0 else 1.0
 
 
 def wilson(accuracy: float, examples: int, confidence: float = 0.95) -> tuple[float, float]:
-    z = float(ndtri((1 + confidence) / 2))
+    z = NormalDist().inv_cdf((1 + confidence) / 2)
     middle = accuracy + z**2 / (2 * examples)
     reach = z * math.sqrt(accuracy * (1 - accuracy) / examples + z**2 / (4 * examples**2))
     scale = 1 + z**2 / examples
@@ -43,7 +44,8 @@ class Paired(NamedTuple):
         b = -wins - losses + (2 * count - wins + losses) * floor
         root = math.sqrt(max(0, b**2 + 8 * count * losses * floor * (1 - floor)))
         variance = count * ((root - b) / (2 * count) + floor * (1 - floor))
-        return float(ndtr(-(wins - losses - count * floor) / math.sqrt(max(variance, 1e-300))))
+        excess = wins - losses - count * floor
+        return NormalDist().cdf(-excess / math.sqrt(max(variance, 1e-300)))
 
     def reversed(self) -> "Paired":
         return Paired(self.losses, self.wins, self.examples)
