@@ -18,8 +18,9 @@ from meshrun.pipeline.run import Run, start_run
 from meshrun.pipeline.variants import Grid, Variant, expand
 from meshrun.pipeline.verification import verify
 from meshrun.pipeline.whole import train
-from meshrun.retraining.attempt import Retraining, retrain, start_retraining
+from meshrun.retraining.attempt import Retraining
 from meshrun.retraining.rollback import rollback
+from meshrun.retraining.starting import retrain, start_retraining
 from meshrun.services.flow_logs import log_to_prefect
 from meshrun.sharding.plan import Plan
 

@@ -70,13 +70,18 @@ def test_a_folder_an_archive_and_a_table_in_a_bucket_give_what_the_disk_does(she
 
 def test_a_clone_the_remote_and_a_run_id_bring_a_run_back(shell, server, tmp_path):
     shell.run("dvc", "remote", "add", "--default", "store", "s3://remote/dvc")
-    first = shell.json("train", "own", "--set=optimizer.learning_rate=3e-3", "--set=seed=4")
+    (shell.root / "prefect.yaml").rename(tmp_path / "prefect.yaml")
+    sets = ["optimizer.learning_rate=3e-3", "seed=4", "retrain.push=false"]
+    first = shell.json("retrain", "own", *(f"--set={each}" for each in sets))["result"]
+    look = f"import meshrun\nwith meshrun.start_retraining('own', {sets}) as it: print(it.is_due())"
+    assert shell.run("python", "-c", look).stdout == "False\n"
     shell.run("dvc", "push")
     server[0].rm_file("photos/all pets/cat/0.jpeg")
     for name, content in album(range(30, 35), ["cat"]).items():
         server[0].pipe_file(f"photos/all pets/{name}", content)
     changed = shell.json("prepare", "own")
     assert (changed["decoded"], sum(changed["splits"].values())) == (5, 44)
+    assert shell.run("python", "-c", look).stdout == "True\n"
     shell.run("git", "add", "data", ".dvc")
     shell.run("git", "commit", "--message=New photos")
     shell.run("git", "clone", ".", tmp_path / "clone")

@@ -8,6 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 import meshrun
+from meshrun.data.ledger import Ledger
+from meshrun.retraining.contest import open_champion
+from meshrun.tracking.registry import Registry
+from meshrun.tracking.store import Store
 from tests.photos import album, write
 from tests.webhooks import listener
 from tests.workspaces import PETS, all_gone, descendants, events, read, wait_for
@@ -145,6 +149,19 @@ def test_accepted_labels_are_promoted(life):
     swap(life.photos)
     result = life.retrain(accept_labels=True)
     assert (result["decision"], life.champion().tags["replaces"]) == ("promoted", "1")
+
+
+def test_a_champion_that_a_person_registered_has_its_examples_read_from_dvc(life):
+    workspace, client = meshrun.Workspace(life.shell.root), life.shell.mlflow()
+    first = client.get_model_version("pets", "1")
+    client.create_registered_model("own")
+    client.create_model_version("own", first.source, first.run_id)
+    registry, job = Registry(Store(workspace), "own"), meshrun.load("pets", None, workspace)
+    with open_champion(
+        job, meshrun.prepare(job.dataset), registry, *registry.versions()
+    ) as champion:
+        stored = Ledger.read(Path(life.results["first"]["run_dir"], "examples.npz"))
+        assert champion.examples.relabelled([stored]) == (0, 120)
 
 
 def test_force_or_a_deleted_champion_makes_it_due(life):

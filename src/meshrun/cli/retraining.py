@@ -35,7 +35,7 @@ def retrain(
     Exits with 0 after any decision, a rejection too.
     """
     from meshrun.config.overrides import as_mapping
-    from meshrun.retraining import attempt
+    from meshrun.retraining import starting
     from meshrun.services.deployments import has_flow
     from meshrun.services.flows import run_flow
 
@@ -50,7 +50,7 @@ def retrain(
             "prefect.yaml has no flow `retrain`, so this runs without Prefect. To get it, copy its "
             "entry, flows/ and tasks/ from a new `meshrun init`."
         )
-        result = attempt.retrain(**given)
+        result = starting.retrain(**given)
     show_decision(workspace, result, as_json)
 
 

@@ -1,22 +1,19 @@
 """One retraining: look for a change, train a challenger, and decide."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
-from meshrun.config.overrides import Overrides
 from meshrun.config.retraining import Retrain
-from meshrun.config.workspace import Workspace
 from meshrun.data import ledger
 from meshrun.data.ledger import Ledger
 from meshrun.data.sources.source import Profile
 from meshrun.errors import MeshrunError, TransientError
 from meshrun.files import atomic, write_json
 from meshrun.pipeline.data import pinned, prepare, push
-from meshrun.pipeline.job import Job, load
-from meshrun.pipeline.lifecycle import claim, exclusively, reason_for
+from meshrun.pipeline.job import Job
+from meshrun.pipeline.lifecycle import claim
 from meshrun.pipeline.result import write_result
-from meshrun.pipeline.revisions import checked_out
 from meshrun.pipeline.run import start_run
 from meshrun.pipeline.whole import plan_here
 from meshrun.progress import log
@@ -248,61 +245,3 @@ class Retraining:
         elif result["rejections"] % self._settings.alert_after == 0:
             text = f"{result['rejections']} rejected in a row. The last: {result['reason']}"
             self._webhook.send("rejected", text, details)
-
-
-@contextmanager
-def start_retraining(
-    experiment: str,
-    overrides: Overrides = None,
-    *,
-    force: bool = False,
-    accept_labels: bool = False,
-    revision: str | None = None,
-    workspace: Workspace | None = None,
-    tags: Mapping[str, str] = {},
-    on_tracked: Callable[[str], None] | None = None,
-) -> Iterator[Retraining]:
-    """The block has the experiment to itself, and the webhook hears if it fails."""
-    webhook = Webhook(experiment)
-    try:
-        workspace = workspace or Workspace.find()
-        webhook.follow(workspace)
-        with ExitStack() as stack:
-            workspace = stack.enter_context(checked_out(revision, workspace))
-            load(experiment, overrides, workspace)  # the name is about to be a file's
-            lock = workspace.state(f"retrain-{experiment}.lock")
-            stack.enter_context(exclusively(lock, f"another retraining of {experiment}"))
-            job = load(experiment, overrides, workspace)  # as it is after the wait
-            webhook.url = (job.config.retrain and job.config.retrain.webhook) or webhook.url
-            yield Retraining(job, webhook, stack, force, accept_labels, tags, on_tracked)
-    except KeyboardInterrupt:  # somebody is watching
-        raise
-    except BaseException as error:
-        reason = reason_for(error)
-        webhook.send("failed", f"retraining failed: {reason}", {"reason": reason})
-        raise
-
-
-def retrain(
-    experiment: str,
-    overrides: Overrides = None,
-    *,
-    force: bool = False,
-    accept_labels: bool = False,
-    revision: str | None = None,
-    workspace: Workspace | None = None,
-) -> dict[str, Any]:
-    """A whole retraining, without Prefect. Returns what `meshrun retrain --json` prints."""
-    with start_retraining(
-        experiment,
-        overrides,
-        force=force,
-        accept_labels=accept_labels,
-        revision=revision,
-        workspace=workspace,
-    ) as attempt:
-        if attempt.is_due():
-            attempt.push()
-            attempt.train()
-            attempt.decide()
-    return attempt.result

@@ -1,0 +1,71 @@
+"""Start a retraining: its revision, its lock, and who hears if it fails."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from meshrun.config.overrides import Overrides
+from meshrun.config.workspace import Workspace
+from meshrun.pipeline.job import load
+from meshrun.pipeline.lifecycle import exclusively, reason_for
+from meshrun.pipeline.revisions import checked_out
+from meshrun.retraining.attempt import Retraining
+from meshrun.retraining.webhook import Webhook
+
+
+@contextmanager
+def start_retraining(
+    experiment: str,
+    overrides: Overrides = None,
+    *,
+    force: bool = False,
+    accept_labels: bool = False,
+    revision: str | None = None,
+    workspace: Workspace | None = None,
+    tags: Mapping[str, str] = {},
+    on_tracked: Callable[[str], None] | None = None,
+) -> Iterator[Retraining]:
+    """The block has the experiment to itself, and the webhook hears if it fails."""
+    webhook = Webhook(experiment)
+    try:
+        workspace = workspace or Workspace.find()
+        webhook.follow(workspace)
+        with ExitStack() as stack:
+            workspace = stack.enter_context(checked_out(revision, workspace))
+            load(experiment, overrides, workspace)  # the name is about to be a file's
+            lock = workspace.state(f"retrain-{experiment}.lock")
+            stack.enter_context(exclusively(lock, f"another retraining of {experiment}"))
+            job = load(experiment, overrides, workspace)  # as it is after the wait
+            webhook.url = (job.config.retrain and job.config.retrain.webhook) or webhook.url
+            yield Retraining(job, webhook, stack, force, accept_labels, tags, on_tracked)
+    except KeyboardInterrupt:  # somebody is watching
+        raise
+    except BaseException as error:
+        reason = reason_for(error)
+        webhook.send("failed", f"retraining failed: {reason}", {"reason": reason})
+        raise
+
+
+def retrain(
+    experiment: str,
+    overrides: Overrides = None,
+    *,
+    force: bool = False,
+    accept_labels: bool = False,
+    revision: str | None = None,
+    workspace: Workspace | None = None,
+) -> dict[str, Any]:
+    """A whole retraining, without Prefect. Returns what `meshrun retrain --json` prints."""
+    with start_retraining(
+        experiment,
+        overrides,
+        force=force,
+        accept_labels=accept_labels,
+        revision=revision,
+        workspace=workspace,
+    ) as attempt:
+        if attempt.is_due():
+            attempt.push()
+            attempt.train()
+            attempt.decide()
+    return attempt.result
