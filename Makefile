@@ -9,7 +9,7 @@ KIND := $(or $(ACCELERATOR),$$(.venv/bin/python -m meshrun.hardware))
 EXTRA := $$(echo $(KIND) | sed -n 's/^tpu$$/--extra tpu/p; s/^gpu$$/--extra cuda/p')
 INSTALLED := .venv/.installed$(ACCELERATOR)
 
-.PHONY: help setup setup-all demo up test test-all lint verify bench bench-accuracy bench-engines bench-photos bench-regress
+.PHONY: help setup setup-all demo up test test-all lint verify bench bench-accuracy bench-engines bench-photos bench-regress bench-long chaos
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-16s %s\n", $$1, $$2}'
@@ -41,7 +41,8 @@ test: setup  ## The quick tests, with JAX alone
 	@echo "Left to 'make test-all': other engines, verify and compare, installing from a wheel"
 	@echo "and from git, the demo, DVC reruns and remotes, cancelling in Prefect, loading from"
 	@echo "MLflow, its outages, all of MNIST, buckets, TFDS, pretrained weights, serving,"
-	@echo "retraining, a team's servers, regress, and the pages in a browser."
+	@echo "retraining, a team's servers, regress, the pages in a browser, resuming after"
+	@echo "faults, many hosts, and Slurm."
 
 # A real S3 server for the tests of buckets, which are skipped without one.
 .venv-minio/bin/minio:
@@ -76,3 +77,10 @@ bench-photos: setup-all  ## With PHOTOS=FOLDER: preparing, memory, `photos`, and
 
 bench-regress: setup  ## How often `meshrun regress` is right, in 20 trials each (over an hour)
 	.venv/bin/python -m benchmarks.regress
+
+bench-long: setup  ## The cost of checkpoints; memory and MLflow at 460,000 steps
+	.venv/bin/python -m benchmarks.checkpoints
+	.venv/bin/python -m benchmarks.long_run
+
+chaos: setup  ## Kill a two-process run at 50 seeded moments; all must end with the right weights
+	.venv/bin/python -m benchmarks.chaos

@@ -10,7 +10,10 @@ from tasks import steps
 
 @flow
 def train(
-    experiment: str = "mnist", overrides: dict[str, Any] = {}, revision: str | None = None
+    experiment: str = "mnist",
+    overrides: dict[str, Any] = {},
+    revision: str | None = None,
+    resume: bool = False,
 ) -> dict[str, Any]:
     """Train and evaluate an experiment, and track it in MLflow.
 
@@ -18,9 +21,13 @@ def train(
         experiment: A name under `experiments` in params.yaml.
         overrides: Dotted keys of the experiment, such as {"optimizer.learning_rate": 0.01}.
         revision: A git branch, tag or commit to take parameters and model code from.
+        resume: Go on with the newest unfinished run. A retry goes on with its own anyway.
     """
     with meshrun.checked_out(revision) as workspace:
         job = meshrun.load(experiment, overrides, workspace)
+        own = meshrun.unfinished_run(job, steps.flow_tags())
+        if own or resume:
+            job = meshrun.resumed(job, own)
         data = steps.prepare(steps.download(job.dataset))
         hardware = steps.detect_hardware(wait_for=[data])
         plan = steps.plan(job, hardware)
@@ -32,11 +39,14 @@ def train(
 
 
 @flow
-def train_mnist(experiment: str = "mnist", overrides: dict[str, Any] = {}) -> dict[str, Any]:
+def train_mnist(
+    experiment: str = "mnist", overrides: dict[str, Any] = {}, resume: bool = False
+) -> dict[str, Any]:
     """`train` under the name `train-mnist`, because Prefect names a deployment after its flow.
 
     Args:
         experiment: A name under `experiments` in params.yaml.
         overrides: Dotted keys of the experiment, such as {"optimizer.learning_rate": 0.01}.
+        resume: Go on with the newest unfinished run. A retry goes on with its own anyway.
     """
-    return train.fn(experiment, overrides)
+    return train.fn(experiment, overrides, resume=resume)

@@ -44,8 +44,9 @@ def plan(job: meshrun.Job, hardware: meshrun.Hardware) -> meshrun.Plan:
     return resolved
 
 
-@task(cache_policy=NO_CACHE)
+@task(retries=1, retry_delay_seconds=5, retry_condition_fn=may_pass, cache_policy=NO_CACHE)
 def train(run: meshrun.Run) -> meshrun.Run:
+    """A retry goes on from the last checkpoint."""
     run.train()
     return run
 

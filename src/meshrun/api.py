@@ -8,13 +8,16 @@ from meshrun.pipeline.data import download, prepare
 from meshrun.pipeline.detection import detect_hardware
 from meshrun.pipeline.evaluation import evaluate
 from meshrun.pipeline.job import Dataset, Job, load, load_dataset
+from meshrun.pipeline.joining import join
 from meshrun.pipeline.planning import plan
 from meshrun.pipeline.prediction import predict
 from meshrun.pipeline.regression import NotOkError, regress
 from meshrun.pipeline.reporting import report
 from meshrun.pipeline.restoring import restore
+from meshrun.pipeline.resuming import resumed, unfinished_run
 from meshrun.pipeline.revisions import checked_out
-from meshrun.pipeline.run import Run, start_run
+from meshrun.pipeline.run import Run
+from meshrun.pipeline.starting import start_run
 from meshrun.pipeline.variants import Grid, Variant, expand
 from meshrun.pipeline.verification import verify
 from meshrun.pipeline.whole import train
@@ -43,6 +46,7 @@ __all__ = [
     "download",
     "evaluate",
     "expand",
+    "join",
     "load",
     "load_dataset",
     "log_to_prefect",
@@ -52,11 +56,13 @@ __all__ = [
     "regress",
     "report",
     "restore",
+    "resumed",
     "retrain",
     "rollback",
     "start_comparison",
     "start_retraining",
     "start_run",
     "train",
+    "unfinished_run",
     "verify",
 ]

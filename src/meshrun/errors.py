@@ -21,6 +21,10 @@ class TransientError(MeshrunError):
     """A failure that another attempt may not meet, such as a dropped connection."""
 
 
+class DiskFullError(MeshrunError):
+    """There was no room to write."""
+
+
 class Terminated(BaseException):
     """A signal asked the process to end; it unwinds as Ctrl-C does."""
 

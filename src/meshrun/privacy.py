@@ -1,4 +1,7 @@
-"""What must not leave the machine: third-party telemetry, and credentials in URLs."""
+"""What must not leave the machine: third-party telemetry, and credentials.
+
+It uses only the standard library, since leash.py runs it too.
+"""
 
 import os
 import re
@@ -12,6 +15,12 @@ _TELEMETRY_OFF = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
 }
+_SECRET_NAME = re.compile(
+    r"(^|_)(\w*TOKEN|SECRET|\w*PASSWORD|PASSWD|PASSPHRASE|KEY|APIKEY|AUTH|CREDENTIALS?)(_|$)"
+    r"|CONNECTION_STRING",
+    re.IGNORECASE,
+)
+_SHORTEST_SECRET = 6  # a shorter one would be found in ordinary words and numbers
 
 
 def switch_telemetry_off() -> None:
@@ -24,3 +33,21 @@ def redact(text: str) -> str:
     """Drop the user, password and query from every URL in `text`."""
     text = re.sub(r"(?<=://)[^/\s]*@", "", text)
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)
+
+
+def secrets() -> list[str]:
+    """The credentials in the environment, longest first."""
+    found = set()
+    for name, value in os.environ.items():
+        found.update(re.findall(r"://[^/\s:]*:([^/\s]+)@", value))
+        if _SECRET_NAME.search(name) and not os.path.exists(value):  # noqa: PTH110 - never raises
+            found.update([*value.splitlines(), value.rpartition(":")[2]])
+    return sorted((each for each in found if len(each) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+
+def scrub(text: str, known: list[str] | None = None) -> str:
+    """`redact`, and hide the environment's credentials too."""
+    text = redact(text)
+    for secret in secrets() if known is None else known:
+        text = text.replace(secret, "***")
+    return text

@@ -22,11 +22,13 @@ def leashed(
     """Run `command` for the length of the block, with its output appended to `log` or stderr.
 
     It gets a session of its own, so Ctrl-C reaches the owner alone, which stops things in order.
+    No credential reaches `log`.
     A command that a signal ended has the status 128 + the signal's number.
     """
+    kind = "scrubbed" if log else "plain"
     with log.open("ab") if log else nullcontext(2) as output:
         process = subprocess.Popen(
-            [sys.executable, "-IS", leash.__file__, str(grace_seconds), *command],
+            [sys.executable, "-IS", leash.__file__, str(grace_seconds), kind, *command],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,

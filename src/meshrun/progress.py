@@ -9,8 +9,18 @@ import re
 from typing import NamedTuple
 
 from meshrun.errors import InputError
+from meshrun.privacy import scrub
 
 log = logging.getLogger("meshrun")
+
+
+def _without_credentials(record: logging.LogRecord) -> bool:
+    if not hasattr(record, "progress"):
+        record.msg, record.args = scrub(record.getMessage()), ()
+    return True
+
+
+log.addFilter(_without_credentials)
 
 
 class Progress(NamedTuple):

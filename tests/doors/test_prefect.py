@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from tests.long_runs import losses, saved_steps, wait_for_checkpoint, workers
 from tests.workspaces import SHARED_DATA, all_gone, descendants, events, needs_mnist, read, wait_for
 
 TASKS = ["download", "prepare", "detect hardware", "plan", "train", "evaluate"]
@@ -29,7 +30,7 @@ def up(new_workspace, tmp_path_factory):
             url = f"{served['prefect_url']}/api/{kind}/filter"
             return httpx.post(url, json=query, timeout=60).raise_for_status().json()
 
-        yield SimpleNamespace(shell=shell, find=find, **served)
+        yield SimpleNamespace(shell=shell, find=find, process=process, **served)
         family = descendants(process)
         process.send_signal(signal.SIGINT)
         assert process.wait() == 0
@@ -109,6 +110,24 @@ def test_cancelling_kills_the_run(up):
     wait_for(lambda: up.shell.mlflow_run(folder).info.status == "KILLED")
     assert "cancellation in Prefect" in up.shell.mlflow_run(folder).data.tags["reason"]
     wait_for(lambda: up.find("flow_runs", flow_run)[0]["state_type"] == "CANCELLED")
+    assert saved_steps(folder)[-1] == len(losses(folder))
+
+
+@pytest.mark.heavy
+def test_a_retry_of_the_task_or_of_the_flow_resumes_by_itself(up):
+    overrides = {"epochs": 12, "restarts": 0, "checkpoint_every": 50}
+    flow_run = deploy(up, "train/default", "-p", f"overrides={json.dumps(overrides)}")
+    folder = wait_for(lambda: folder_of(up, flow_run))
+    for tries in range(2):
+        wait_for(lambda tries=tries: len(events(folder, "resumed")) == tries)
+        wait_for_checkpoint(folder, after=max(saved_steps(folder), default=0))
+        workers(up.process)[0].kill()
+    wait_for(lambda: up.find("flow_runs", flow_run)[0]["state_type"] == "FAILED")
+    up.shell.run("prefect", "flow-run", "retry", flow_run)
+    wait_for(lambda: up.find("flow_runs", flow_run)[0]["state_type"] == "COMPLETED")
+    first, second = (event["step"] for event in events(folder, "resumed"))
+    assert 0 < first < second < len(losses(folder)) == 12 * 56
+    assert up.shell.mlflow_run(folder).info.status == "FINISHED"
 
 
 @pytest.mark.heavy

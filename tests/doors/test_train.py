@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.long_runs import saved_steps
 from tests.workspaces import SHARED_DATA, all_gone, descendants, events, needs_mnist, read, wait_for
 
 
@@ -123,44 +124,20 @@ def test_a_loss_that_turns_nan_fails_the_run_at_its_step(shell, result):
     assert not (shell.root / "nan/model.keras").exists()
 
 
-@pytest.mark.parametrize(
-    "number",
-    [
-        signal.SIGINT,
-        pytest.param(signal.SIGTERM, marks=pytest.mark.heavy),
-        pytest.param(signal.SIGKILL, marks=pytest.mark.heavy),
-    ],
-    ids=lambda number: number.name,
-)
-def test_an_interrupted_run_is_killed_and_leaves_no_process(shell, result, number):
-    folder = shell.root / number.name
+def test_ctrl_c_saves_the_last_step_and_leaves_no_process(shell, result):
+    folder = shell.root / "interrupted"
     with shell.start(
         "meshrun", "train", "mnist", "--set", "epochs=999", "--out", folder
     ) as process:
         wait_for(lambda: events(folder, "step"))
         family = descendants(process)
-        process.send_signal(number)
-        assert process.wait() in (128 + number, -signal.SIGKILL)
-    wait_for(lambda: all_gone(family), 30)
-    if number == signal.SIGKILL:
-        shell.run("meshrun", "sync", folder)
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 128 + signal.SIGINT
+    assert all_gone(family)
+    assert saved_steps(folder)[-1] == events(folder, "step")[-1]["step"]
     run = shell.mlflow_run(folder)
     assert run.info.status == "KILLED"
-    assert number.name in run.data.tags["reason"]
-
-
-@pytest.mark.heavy
-def test_a_worker_that_is_killed_fails_the_run(shell, result):
-    folder = shell.root / "lost"
-    with shell.start(
-        "meshrun", "train", "mnist", "--set", "epochs=999", "--out", folder
-    ) as process:
-        wait_for(lambda: events(folder, "step"))
-        descendants(process)[-1].kill()
-        assert process.wait() == 1
-    run = shell.mlflow_run(folder)
-    assert run.info.status == "FAILED"
-    assert "SIGKILL" in run.data.tags["reason"]
+    assert "SIGINT" in run.data.tags["reason"]
 
 
 @pytest.mark.heavy

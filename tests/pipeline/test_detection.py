@@ -57,7 +57,9 @@ def test_an_idle_accelerator_is_named_with_the_engines_that_could_use_it(machine
     def idle(*overrides):
         job = meshrun.load("tiny", overrides)
         layout = planning.fitting_layouts(job, hardware)[0]
-        return "".join(cautions.idle(job, hardware, Plan(*vars(layout).values(), [], 0)))
+        return "".join(
+            cautions.idle(job, hardware, Plan(**vars(layout), variables=[], optimizer_slots=0))
+        )
 
     assert idle() == ""
     assert "1 GPU device idle" in idle("devices=1")

@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import pytest
@@ -34,6 +35,9 @@ def test_the_matrix_has_every_plan_that_an_engine_has(cells):
         for plan in (["data", "2d", "fsdp"] if count > 1 and engine != "tensorflow" else ["data"])
     }
     own = {"jax, 8 cpu, own", "torch_xla, 8 cpu, own"}
+    expected |= {
+        f"{name}, 2 processes" for name in expected if re.match("(jax|tensorflow), 2", name)
+    }
     assert {name for name, cell in found.items() if not cell.repeats} == expected | own
     assert sum(bool(cell.repeats) for cell in found.values()) == 3
     for name, cell in found.items():

@@ -15,7 +15,7 @@ def warnings(bare, tmp_path_factory):
         record = {
             "version": 1,
             "experiment_name": "tiny",
-            "experiment": KEYS | {"augment": None, "accelerator": "cpu"} | keys,
+            "experiment": KEYS | {"augment": None, "accelerator": "cpu", "processes": 1} | keys,
             "data": {"image_shape": [8, 8, 1]},
             "packages": {"jax": jax},
             "hardware": {"devices": [{"kind": "cpu", "name": "x", "cores": cores}]},

@@ -42,5 +42,5 @@ def test_a_dead_server_loses_nothing_and_sync_delivers_each_metric_once(new_work
         assert (run.info.status, len(run.outputs.model_outputs)) == ("FINISHED", 1)
     assert read(folder / "result.json")["mlflow_run_id"] == run_id
     assert not (shell.root / "mlflow.db").exists()
-    written = [path.read_bytes() for path in folder.iterdir()]
+    written = [path.read_bytes() for path in folder.rglob("*") if path.is_file()]
     assert not any(b"secret" in text for text in [*written, (done.stdout + done.stderr).encode()])

@@ -12,7 +12,7 @@ from meshrun.training.loop import Trainer
 from meshrun.training.run_folder import RunFolder
 
 
-def train_here(job, data, path, engine=JaxEngine, features=None):
+def train_here(job, data, path, engine=JaxEngine, features=None, checkpoint=None):
     hardware, config = meshrun.detect_hardware(), job.config
     described = building.describe(config.model, data.image_shape, len(data.classes))
     variables = [Variable(**each) for each in described["variables"]]
@@ -21,5 +21,5 @@ def train_here(job, data, path, engine=JaxEngine, features=None):
     folder = RunFolder(path)
     write_json(folder.plan, plan.to_json())
     write_json(folder.record, describe_run(job, data, hardware, plan, {}))
-    Trainer(engine(plan), folder, data, features).train()
+    Trainer(engine(plan), folder, data, features).train(checkpoint)
     return folder.path

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, which keeps `--help` instant."""
 
+import sys
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
@@ -34,11 +35,26 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def meshrun(
+    context: typer.Context,
     version: Annotated[
         bool, Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
     """One experiment, any engine, any mesh, the same answer, and proof of it in MLflow."""
+    if context.invoked_subcommand in ("up", "worker"):  # which may never end
+        _close_dead_runs()
+    else:
+        context.call_on_close(_close_dead_runs)
+
+
+def _close_dead_runs() -> None:
+    if not isinstance(sys.exception(), KeyboardInterrupt | Terminated):
+        with suppress(InputError):  # there is no workspace here
+            workspace = Workspace.find()
+            if any((workspace.home / ".meshrun" / "open").glob("*")):
+                from meshrun.pipeline.tidying import tidy
+
+                tidy(workspace, only_dead=True)
 
 
 @app.command()
@@ -131,12 +147,36 @@ def train(
     out: Annotated[
         Path | None, Option(metavar="DIR", help="The run folder; by default a new one in runs/.")
     ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on with the run in --out, or the newest unfinished one.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Prepare if needed, train, evaluate and log, without Prefect."""
     from meshrun.pipeline import whole
 
-    _show_result(Workspace.find(), whole.train(experiment, overrides, out=out), as_json)
+    result = whole.train(experiment, overrides, out=out, resume=resume)
+    _show_result(Workspace.find(), result, as_json)
+
+
+@app.command()
+def join(
+    experiment: Experiment,
+    out: Annotated[Path, Option(metavar="DIR", help="The run folder, which all hosts share.")],
+    host: Annotated[int, Option(metavar="K", help="This host's number, from 0.")],
+    address: Annotated[
+        str | None, Option(metavar="IP", help="Where the others reach it; by default its name.")
+    ] = None,
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Be one host of a run. Run it on every host, and again to resume."""
+    from meshrun.pipeline import joining
+
+    if result := joining.join(experiment, out, host, overrides, address=address):
+        _show_result(Workspace.find(), result, as_json)
+    else:
+        show({"run_dir": str(out.absolute()), "host": host}, "The run has ended.", as_json=as_json)
 
 
 @app.command()

@@ -71,6 +71,12 @@ def verify(
     plans: Annotated[
         str, Option(metavar="A,B", help="By default data,2d,fsdp,own.", show_default=False)
     ] = "",
+    processes: Annotated[
+        str,
+        Option(
+            metavar="N,M", help="By default 1,2; with --devices or --plans, 1.", show_default=False
+        ),
+    ] = "",
     overrides: Set = None,
     as_json: Json = False,
 ) -> None:
@@ -87,6 +93,7 @@ def verify(
         engines=_listed(engines),
         devices=[int(count) if count.isdecimal() else 0 for count in _listed(devices)],
         plans=_listed(plans.lower()),
+        processes=[int(count) if count.isdecimal() else 0 for count in _listed(processes)],
     )
     _show(Workspace.find(), result, tables.verification(result), as_json)
     raise typer.Exit(_EXIT_STATUS[result["verdict"]])

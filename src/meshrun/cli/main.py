@@ -11,6 +11,7 @@ from typing import NoReturn
 from meshrun.cli.commands import app
 from meshrun.cli.terminal import Display
 from meshrun.errors import MeshrunError, Terminated
+from meshrun.privacy import scrub
 
 
 def _terminate(number: int, frame: FrameType | None) -> None:
@@ -36,6 +37,6 @@ def main() -> NoReturn:
     except Terminated as ending:
         sys.exit(128 + ending.number)
     except (MeshrunError, OSError) as error:  # the latter for a full disk, say
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {scrub(str(error))}", file=sys.stderr)
         sys.exit(getattr(error, "exit_status", 1))
     sys.exit(0)

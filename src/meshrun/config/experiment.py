@@ -18,9 +18,11 @@ from meshrun.config.section import (
     is_a_pattern,
     validate,
 )
+from meshrun.config.slurm import Slurm
 from meshrun.errors import unknown
 
 MAX_DEVICES = 4096
+MAX_PROCESSES = 1024
 DEFAULT_BATCH_SIZE = 128
 # A dotted override adds to these, as it would to a section that the file has.
 DEFAULT_SECTIONS = {
@@ -145,7 +147,9 @@ class Experiment(Section):
     python: str | dict[str, str] | None = None
     accelerator: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
     devices: int | Literal["auto"] = "auto"
-    processes: Literal[1] = 1
+    processes: Annotated[Count, Field(le=MAX_PROCESSES)] = 1
+    launcher: Literal["local", "slurm", "join"] = "local"
+    slurm: Slurm | None = None
     mesh: dict[str, Integer]
     batch_axes: list[str] = ["data"]
     sharding: list[Rule] | Literal["fsdp"] = []
@@ -168,6 +172,9 @@ class Experiment(Section):
     log_every: Count = 20
     log_devices: bool = False
     stop_at_step: Count | None = None
+    checkpoint_every: Count | None = 500
+    restarts: Annotated[Integer, Field(ge=0)] = 3
+    stall_seconds: Annotated[Number, Field(ge=3)] = 60.0
     # No part of a run's record: it changes no training, and a webhook's address is a secret.
     retrain: Retrain | None = Field(None, exclude=True)
 
@@ -189,6 +196,8 @@ class Experiment(Section):
             fields["augment"] = None if augment == Augment() else augment
         if fields.get("retrain") is not None:
             fields["retrain"] = validate(Retrain, fields["retrain"], f"{where}.retrain")
+        if fields.get("slurm") is not None:
+            fields["slurm"] = validate(Slurm, fields["slurm"], f"{where}.slurm")
         if fields.get("early_stopping"):
             fields.setdefault("keep", "best")
         return validate(cls, fields, where)
@@ -242,6 +251,8 @@ class Experiment(Section):
     def _consistent(self) -> Self:
         if self.batch_size and self.batch_size_per_device:
             raise ValueError("give batch_size or batch_size_per_device, not both")
+        if self.launcher == "slurm" and self.slurm and self.processes % (self.slurm.nodes or 1):
+            raise ValueError("slurm.nodes should divide processes: every node runs as many")
         for axis in self.batch_axes:
             if axis not in self.mesh:
                 raise ValueError(f"batch_axes: {unknown('mesh axis', axis, self.mesh)[:-1]}")

@@ -29,6 +29,10 @@ class EngineInfo:
     beside: tuple[str, ...] = ()  # what its package needs, and does not declare
     shards_weights: bool = True
     leaves_devices_out: bool = True  # it can run on some of a machine's accelerators
+    # Why it cannot run in several processes, for each kind of accelerator where it cannot.
+    one_process_on: Mapping[str, str] = field(default_factory=dict)
+    one_cpu_a_process: bool = False  # where there are several processes
+    listens_everywhere: bool = False  # its processes cannot be bound to one address
     platforms: tuple[str, ...] = ()  # none means all
     environment: Mapping[str, str] = field(default_factory=dict)
 
@@ -63,6 +67,9 @@ ENGINES = {
             "tpu": Need(("tensorflow-tpu",), ("tensorflow-tpu",), replaces_engine=True),
         },
         shards_weights=False,
+        one_process_on={"tpu": "its TPUStrategy drives a pod from one process"},
+        one_cpu_a_process=True,
+        listens_everywhere=True,
     ),
     "torch_xla": EngineInfo(
         module="meshrun.engines.torch_xla",
@@ -74,6 +81,7 @@ ENGINES = {
         },
         beside=("torch",),
         leaves_devices_out=False,
+        one_process_on={"cpu": "its all-reduce across CPU hosts returns its input unchanged"},
         platforms=("Linux x86_64",),
         # Keras's search for a default device calls a function that torch_xla has removed.
         environment={"KERAS_TORCH_DEVICE": "cpu"},

@@ -10,12 +10,21 @@ from meshrun.sharding.plan import Layout, Spec
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from meshrun.lazy import Value
+
 Array = Any  # the engine's own type, on its devices
+
+
+class Cluster(NamedTuple):
+    host: int  # this one's number
+    addresses: list[str]  # every host's, as address:port
+    stall_seconds: float  # meshrun notices a lost host after these, and the engine must not first
 
 
 class Options(NamedTuple):
     cache: Path  # for compiled steps
     exact_matmuls: bool  # TPUs and recent GPUs otherwise round a product's inputs
+    cluster: Cluster | None = None
 
 
 class State(NamedTuple):
@@ -57,7 +66,8 @@ Forward = Callable[[list[Array], list[Array], list[Array]], Array]
 
 
 class Engine(Protocol):
-    device_names: list[str]  # in the mesh's order
+    device_names: list[str]  # of all processes, in the mesh's order
+    held: list[int]  # which of those are this process's
     # Where a step sees only its replica's examples: the mean of a tensor over the replicas.
     mean_over_replicas: Callable[[Array], Array] | None
 
@@ -67,21 +77,24 @@ class Engine(Protocol):
     def fused(self, function: Callable[..., Array]) -> Callable[..., Array]:
         """`function` as one kernel, where the whole step is not compiled by XLA anyway."""
 
-    def place(self, value: "NDArray[Any]", spec: Spec) -> Array:
-        """Put a variable on the devices."""
+    def place(self, value: "Value", spec: Spec) -> Array:
+        """Put a variable on the devices. A process reads only the parts that its own hold."""
 
-    def feed(self, value: "NDArray[Any]", spec: Spec) -> Array:
+    def feed(self, value: "Value", spec: Spec) -> Array:
         """Put an input of one step on the devices."""
 
     def shards(self, array: Array) -> list[Array]:
-        """What each device really holds, in the mesh's order."""
+        """What each of this process's devices really holds, in the mesh's order."""
 
     def compile_step(self, program: Program, state: State, batch: Batch, clock: Clock) -> Step: ...
 
     def compile_forward(self, forward: Forward, state: State, inputs: list[Array]) -> Forward: ...
 
     def fetch(self, array: Array) -> "NDArray[Any]":
-        """Wait for the array, and bring all of it to the host."""
+        """Wait for the array, and bring all of it to the host.
+
+        One that is split over processes must be fetched by all of them, in one order.
+        """
 
     def peak_memory(self) -> int | None:
         """The most bytes that an accelerator has held, where the engine can tell."""

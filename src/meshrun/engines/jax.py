@@ -23,6 +23,7 @@ from meshrun.engines.interface import (
     cannot_start,
     check_found,
 )
+from meshrun.lazy import Value
 from meshrun.sharding.plan import Layout, Spec, axes_of
 
 _PLATFORMS = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}
@@ -31,14 +32,18 @@ _PLATFORMS = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}
 def start(layout: Layout, options: Options) -> "JaxEngine":
     jax.config.update("jax_platforms", _PLATFORMS[layout.accelerator])
     if layout.accelerator == "cpu":
-        jax.config.update("jax_num_cpu_devices", layout.devices)
+        jax.config.update("jax_num_cpu_devices", layout.devices // layout.processes)
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(options.cache))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if options.exact_matmuls:
         jax.config.update("jax_default_matmul_precision", "highest")
+    if options.cluster:
+        from meshrun.engines import jax_cluster
+
+        jax_cluster.join(options.cluster, layout.accelerator)
     try:
-        found = len(jax.devices())
+        found = len(jax.local_devices()) * layout.processes
     except (RuntimeError, AssertionError) as error:  # the latter when no plugin registered
         raise cannot_start("jax", layout, error) from None
     check_found("jax", layout, found)
@@ -49,10 +54,13 @@ class JaxEngine:
     mean_over_replicas: Callable[[Array], Array] | None = None
 
     def __init__(self, layout: Layout) -> None:
-        self._devices = jax.devices()[: layout.devices]
-        self.device_names = [f"{layout.accelerator}:{device.id}" for device in self._devices]
-        devices = np.array(self._devices).reshape(*layout.mesh.values())
-        self._mesh = Mesh(devices, tuple(layout.mesh))
+        each, self._alone = layout.devices // layout.processes, layout.processes == 1
+        devices = [d for p in range(layout.processes) for d in jax.local_devices(p)[:each]]
+        self.device_names = [f"{layout.accelerator}:{index}" for index in range(len(devices))]
+        self.held = [at for at, d in enumerate(devices) if d.process_index == jax.process_index()]
+        self._devices = [devices[index] for index in self.held]
+        self._mesh = Mesh(np.array(devices).reshape(*layout.mesh.values()), tuple(layout.mesh))
+        self._gather = jax.jit(lambda array: array, out_shardings=self._sharding([]))
         self._by_example = self._sharding(layout.batch_spec)
         self._on_cpu = layout.accelerator == "cpu"
 
@@ -66,12 +74,25 @@ class JaxEngine:
         entries = (tuple(axes_of(entry)) or None for entry in spec)
         return NamedSharding(self._mesh, PartitionSpec(*entries))
 
-    def place(self, value: NDArray[Any], spec: Spec) -> Array:
+    def place(self, value: Value, spec: Spec) -> Array:
         # A CPU device would share the host array's memory, and donation would then write to it.
-        return jax.device_put(value, self._sharding(spec), may_alias=False)
+        if self._alone:
+            return jax.device_put(np.asarray(value), self._sharding(spec), may_alias=False)
+        return self._in_parts(value, spec, may_alias=False)
 
-    def feed(self, value: NDArray[Any], spec: Spec) -> Array:
-        return jax.device_put(value, self._sharding(spec))
+    def feed(self, value: Value, spec: Spec) -> Array:
+        if self._alone:
+            return jax.device_put(np.asarray(value), self._sharding(spec))
+        return self._in_parts(value, spec, may_alias=None)
+
+    def _in_parts(self, value: Value, spec: Spec, may_alias: bool | None) -> Array:
+        """`device_put` would have the processes compare their whole arrays."""
+        sharding = self._sharding(spec)
+        shards = [
+            jax.device_put(np.asarray(value[part or ()]), device, may_alias=may_alias)
+            for device, part in sharding.addressable_devices_indices_map(value.shape).items()
+        ]
+        return jax.make_array_from_single_device_arrays(value.shape, sharding, shards)
 
     def shards(self, array: Array) -> list[Array]:
         held = {shard.device: shard.data for shard in array.addressable_shards}
@@ -94,6 +115,8 @@ class JaxEngine:
         return jitted.lower(state.trainable, state.non_trainable, inputs).compile()
 
     def fetch(self, array: Array) -> NDArray[Any]:
+        if not (array.is_fully_addressable or array.is_fully_replicated):
+            array = self._gather(array)
         return np.asarray(array)
 
     def peak_memory(self) -> int | None:

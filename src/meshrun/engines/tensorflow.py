@@ -1,6 +1,7 @@
 """TensorFlow: every replica of a tf.distribute strategy holds all the weights, and runs the step
 on its own examples. Gradients and BatchNorm's statistics are averaged over the replicas."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import metadata
@@ -10,11 +11,13 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 from packaging.requirements import Requirement
+from tensorflow.python.distribute.values import PerReplica
 
 from meshrun.engines.interface import (
     Array,
     Batch,
     Clock,
+    Cluster,
     Forward,
     Options,
     Program,
@@ -23,6 +26,7 @@ from meshrun.engines.interface import (
     cannot_start,
     check_found,
 )
+from meshrun.lazy import Value
 from meshrun.sharding import tiles
 from meshrun.sharding.plan import Layout, Spec
 
@@ -31,28 +35,48 @@ def start(layout: Layout, options: Options) -> "TensorFlowEngine":
     if options.exact_matmuls:
         tf.config.experimental.enable_tensor_float_32_execution(False)  # on TPUs too
     try:
-        strategy = _tpu_strategy(layout) if layout.accelerator == "tpu" else _strategy(layout)
+        on_tpu = layout.accelerator == "tpu"
+        strategy = _tpu_strategy(layout) if on_tpu else _strategy(layout, options.cluster)
     except (tf.errors.OpError, RuntimeError, ValueError) as error:
         raise cannot_start("tensorflow", layout, error) from None
-    return TensorFlowEngine(layout, strategy)
+    return TensorFlowEngine(layout, strategy, options.cluster.host if options.cluster else 0)
 
 
-def _strategy(layout: Layout) -> Any:
-    kind = layout.accelerator.upper()
+def _strategy(layout: Layout, cluster: Cluster | None) -> Any:
+    kind, each = layout.accelerator.upper(), layout.devices // layout.processes
     physical = tf.config.list_physical_devices(kind)
     if kind == "CPU":
-        logical = [tf.config.LogicalDeviceConfiguration()] * layout.devices
+        logical = [tf.config.LogicalDeviceConfiguration()] * each
         tf.config.set_logical_device_configuration(physical[0], logical)
         tf.config.experimental.enable_op_determinism()
     else:
-        check_found("tensorflow", layout, len(physical))
-        tf.config.set_visible_devices(physical[: layout.devices], kind)
+        check_found("tensorflow", layout, len(physical) * layout.processes)
+        tf.config.set_visible_devices(physical[:each], kind)
+    if cluster:
+        return _multi_worker_strategy(cluster, kind, each)
     names = [f"/{kind}:{index}" for index in range(layout.devices)]
     if layout.devices == 1:
         return tf.distribute.OneDeviceStrategy(names[0])
     if kind == "GPU" and _has_its_nccl():
         return tf.distribute.MirroredStrategy(names)
     return tf.distribute.MirroredStrategy(names, tf.distribute.ReductionToOneDevice())
+
+
+def _multi_worker_strategy(cluster: Cluster, kind: str, devices: int) -> Any:
+    os.environ.pop("TF_CONFIG", None)
+    addresses = ",".join(address.rpartition(":")[0] for address in cluster.addresses)
+    os.environ["no_grpc_proxy"] = addresses  # noqa: SIM112 - gRPC's name
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec({"worker": cluster.addresses}),
+        task_type="worker",
+        task_id=cluster.host,
+        num_accelerators={"GPU": devices if kind == "GPU" else 0},
+        rpc_layer="grpc",
+    )
+    how = tf.distribute.experimental.CommunicationImplementation
+    implementation = how.NCCL if kind == "GPU" and _has_its_nccl() else how.RING
+    options = tf.distribute.experimental.CommunicationOptions(implementation=implementation)
+    return tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
 
 
 def _has_its_nccl() -> bool:
@@ -82,10 +106,11 @@ def _mean_over_replicas(value: Any) -> Any:
 
 
 class TensorFlowEngine:
-    def __init__(self, layout: Layout, strategy: Any) -> None:
+    def __init__(self, layout: Layout, strategy: Any, host: int = 0) -> None:
         self._layout, self._strategy = layout, strategy
         self._devices = strategy.extended.worker_devices
-        self.device_names = [name.rpartition("device:")[2].lower() for name in self._devices]
+        self.device_names = [f"{layout.accelerator}:{index}" for index in range(layout.devices)]
+        self.held = list(range(host * len(self._devices), (host + 1) * len(self._devices)))
         self.mean_over_replicas: Callable[[Array], Array] | None = (
             _mean_over_replicas if layout.devices > 1 else None
         )
@@ -98,19 +123,20 @@ class TensorFlowEngine:
         on_tpu = self._layout.accelerator == "tpu"
         return function if on_tpu else tf.function(function, jit_compile=True, autograph=False)
 
-    def place(self, value: NDArray[Any], spec: Spec) -> Array:
+    def place(self, value: Value, spec: Spec) -> Array:
         with self._strategy.scope():
-            return tf.Variable(value)
+            return tf.Variable(np.asarray(value))
 
-    def feed(self, value: NDArray[Any], spec: Spec) -> Array:
+    def feed(self, value: Value, spec: Spec) -> Array:
         parts = tiles.slices(self._layout, spec, value.shape)
 
         def part(context: Any) -> Array:
             replica = context.replica_id_in_sync_group
-            with tf.device(self._devices[replica]):
+            with tf.device(self._devices[replica - self.held[0]]):
                 return tf.identity(np.asarray(value[parts[replica]]))
 
-        return self._strategy.experimental_distribute_values_from_function(part)
+        fed = self._strategy.experimental_distribute_values_from_function(part)
+        return PerReplica(self.shards(fed)) if self._layout.processes > 1 else fed
 
     def shards(self, array: Array) -> list[Array]:
         return list(self._strategy.experimental_local_results(array))
@@ -131,7 +157,7 @@ class TensorFlowEngine:
             tf.nest.map_structure(lambda variable, value: variable.assign(value), state, new)
             return figures
 
-        traced = self._compile(on_replica, lambda figures: figures[0], batch, clock)
+        traced = self._compile(on_replica, lambda figures: self.shards(figures)[0], batch, clock)
         # TensorFlow optimises and compiles a graph when it first runs, so take a step and undo it.
         variables = tf.nest.flatten(state)
         values = list(map(self.fetch, variables))
@@ -150,7 +176,10 @@ class TensorFlowEngine:
             now = tf.nest.map_structure(tf.convert_to_tensor, state._replace(slots=[]))
             return forward(now.trainable, now.non_trainable, inputs)
 
-        def join(rows: list[Array]) -> Array:
+        def join(outputs: Array) -> Array:
+            if self._layout.processes > 1:
+                return PerReplica(self.shards(outputs))
+            rows = self.shards(outputs)
             shards = tiles.holders(self._layout, self._layout.batch_spec)
             return tf.concat([rows[devices[0]] for devices in shards], axis=0)
 
@@ -159,16 +188,18 @@ class TensorFlowEngine:
         return lambda trainable, non_trainable, inputs: traced(inputs)
 
     def _compile(
-        self, on_replica: Callable[..., Array], join: Callable[[list[Array]], Array], *inputs: Any
+        self, on_replica: Callable[..., Array], join: Callable[[Array], Array], *inputs: Any
     ) -> Callable[..., Array]:
         def on_all(*inputs: Any) -> Array:
-            return join(self.shards(self._strategy.run(on_replica, inputs)))
+            return join(self._strategy.run(on_replica, inputs))
 
         traced: Callable[..., Array]
         traced = tf.function(on_all, autograph=False).get_concrete_function(*inputs)
         return traced
 
     def fetch(self, array: Array) -> NDArray[Any]:
+        if isinstance(array, PerReplica):
+            array = self._strategy.gather(array, axis=0)
         return np.asarray(array.numpy())
 
     def peak_memory(self) -> int | None:

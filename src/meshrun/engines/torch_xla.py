@@ -25,6 +25,8 @@ from meshrun.engines.interface import (
 )
 from meshrun.engines.libpython import importing_with_libpython
 from meshrun.errors import InputError
+from meshrun.lazy import Lazy, Value
+from meshrun.sharding import tiles
 from meshrun.sharding.plan import Layout, Spec, axes_of
 
 with importing_with_libpython("torch_xla"):
@@ -63,6 +65,13 @@ class TorchXlaEngine:
         self._layout = layout
         self._device = torch_xla.device()
         self.device_names = [f"xla:{index}" for index in range(layout.devices)]
+        # On a pod, the TPU runtime has found the other hosts by itself.
+        self.held = sorted(int(n.partition(":")[2]) for n in _XLAC._xla_get_runtime_devices())
+        if len(self.held) * layout.processes != layout.devices:
+            raise InputError(
+                f"processes: torch_xla runs one on each host, and this host has {len(self.held)} "
+                f"of {layout.devices} devices. Set processes={layout.devices // len(self.held)}."
+            )
         # An axis of size 1 would be taken for a dimension of the array.
         axes = {axis: size for axis, size in layout.mesh.items() if size > 1} or {"one": 1}
         self._mesh = spmd.Mesh(np.arange(layout.devices), tuple(axes.values()), tuple(axes))
@@ -79,9 +88,20 @@ class TorchXlaEngine:
         entries += [[]] * (rank - len(entries))
         return tuple(tuple(axes) or None for axes in entries) if any(entries) else None
 
-    def place(self, value: NDArray[Any], spec: Spec) -> Array:
-        tensor, shardings = torch.tensor(value), None
-        if partition := self._partition(spec, value.ndim):
+    def _tensor(self, value: Value, spec: Spec) -> Any:
+        """PJRT wants the whole shape. What other hosts hold is left as untouched zeros."""
+        if not (isinstance(value, Lazy) and self._partition(spec, len(value.shape))):
+            return torch.tensor(np.asarray(value))
+        parts = tiles.slices(self._layout, spec, value.shape)
+        ours = [(parts[device], value[parts[device]]) for device in self.held]
+        whole = np.zeros(value.shape, ours[0][1].dtype)
+        for part, contents in ours:
+            whole[part] = contents
+        return torch.from_numpy(whole)
+
+    def place(self, value: Value, spec: Spec) -> Array:
+        tensor, shardings = self._tensor(value, spec), None
+        if partition := self._partition(spec, len(value.shape)):
             # `spmd.ShardingSpec` fails where every dimension is split and an axis is left over.
             tiling = self._mesh._get_op_sharding_args(partition)
             shardings = [_XLAC.XlaShardingSpec(tensor, *tiling, False)]

@@ -6,13 +6,13 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from meshrun.engines import ENGINES
-from meshrun.errors import InputError, MeshrunError, TransientError
+from meshrun.errors import DiskFullError, InputError, MeshrunError, TransientError
 from meshrun.files import write_json
 from meshrun.process import leashed, tail
 
@@ -34,30 +34,57 @@ def run_worker(
     `watch` is called several times a second, with the id of the process that the worker is under.
     `code` is the folder that a user's own model is imported from.
     """
+    request = {"job": job, "arguments": arguments, "code": code and str(code)}
     with tempfile.TemporaryDirectory(prefix="meshrun-") as scratch:
-        request, reply = Path(scratch, "request.json"), Path(scratch, "reply.json")
-        write_json(request, {"job": job, "arguments": arguments, "code": code and str(code)})
-        # -P keeps the workspace's files from shadowing the worker's imports.
-        command = [python, "-P", "-m", "meshrun.training.worker", str(request), str(reply)]
-        output = log or Path(scratch, "worker.log")
-        # The user's keras.json could change the float type or the order of the channels.
-        env = _environment(engine, accelerator) | {"KERAS_HOME": scratch}
-        if python != sys.executable:
-            env["PYTHONPATH"] = _lend_source(Path(scratch, "source"))
-        with leashed(command, output, env=env, cwd=cwd) as worker:
+        reply, output = Path(scratch, "reply.json"), log or Path(scratch, "worker.log")
+        with started_worker(
+            request, reply, output, engine=engine, accelerator=accelerator, python=python, cwd=cwd
+        ) as worker:
             while worker.poll() is None:
                 with suppress(subprocess.TimeoutExpired):
                     worker.wait(0.2)
                 watch(worker.pid)
         if not reply.exists():
-            raise TransientError(f"{_cause(worker.returncode)}\n{tail(output)}".strip())
+            raise TransientError(f"{cause_of(worker.returncode)}\n{tail(output)}".strip())
         answer = json.loads(reply.read_bytes())
-    if "error" not in answer:
-        return answer["result"]
+    if "error" in answer:
+        raise error_in(answer, log)
+    return answer["result"]
+
+
+@contextmanager
+def started_worker(
+    request: Mapping[str, Any],
+    reply: Path,
+    log: Path,
+    *,
+    engine: str,
+    accelerator: str,
+    python: str,
+    cwd: Path | None,
+    env: Mapping[str, str] = {},
+    grace_seconds: float = 10,
+) -> Iterator[subprocess.Popen[bytes]]:
+    with tempfile.TemporaryDirectory(prefix="meshrun-") as name:
+        scratch = Path(name)
+        write_json(file := scratch / "request.json", request)
+        # -P keeps the workspace's files from shadowing the worker's imports.
+        command = [python, "-P", "-m", "meshrun.training.worker", str(file), str(reply)]
+        # The user's keras.json could change the float type or the order of the channels.
+        env = _environment(engine, accelerator) | {"KERAS_HOME": str(scratch), **env}
+        if python != sys.executable:
+            env["PYTHONPATH"] = _lend_source(scratch / "source")
+        with leashed(command, log, env=env, cwd=cwd, grace_seconds=grace_seconds) as worker:
+            yield worker
+
+
+def error_in(answer: Mapping[str, Any], log: Path | None) -> MeshrunError:
+    if answer.get("disk_full"):
+        return DiskFullError(answer["error"])
     if answer.get("unexpected") and log:
-        raise MeshrunError(f"the worker failed: {answer['error']}\nIts full output is in {log}.")
+        return MeshrunError(f"the worker failed: {answer['error']}\nIts full output is in {log}.")
     bad_input = answer.get("exit_status") == InputError.exit_status
-    raise (InputError if bad_input else MeshrunError)(answer["error"])
+    return (InputError if bad_input else MeshrunError)(answer["error"])
 
 
 def _lend_source(folder: Path) -> str:
@@ -69,6 +96,7 @@ def _lend_source(folder: Path) -> str:
 
 def _environment(engine: str, accelerator: str) -> dict[str, str]:
     env = {"KERAS_BACKEND": ENGINES[engine].keras_backend, **ENGINES[engine].environment}
+    env["PYTHONUNBUFFERED"] = "1"  # or a killed worker would take its last words along
     if accelerator != "tpu":
         # TPU clients otherwise ask the cloud's metadata server whether there is one.
         env |= {"NO_GCE_CHECK": "true", "TPU_SKIP_MDS_QUERY": "1"}
@@ -79,7 +107,7 @@ def _environment(engine: str, accelerator: str) -> dict[str, str]:
     return env
 
 
-def _cause(status: int) -> str:
+def cause_of(status: int) -> str:
     if status - 128 == signal.SIGKILL:
         return (
             "the worker was ended by SIGKILL. That is how the system reclaims memory: "

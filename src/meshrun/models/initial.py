@@ -12,27 +12,34 @@ from scipy.special import ndtr, ndtri
 
 from meshrun import randomness
 from meshrun.errors import InputError
+from meshrun.lazy import Part, bounded, shape_of
 
 _TRUNCATED_STDDEV = 0.87962566103423978  # of a standard normal cut at two deviations
 
 
-def initial_value(variable: keras.Variable, seed: int) -> NDArray[Any]:
+def initial_value(variable: keras.Variable, seed: int, part: Part = ()) -> NDArray[Any]:
     """Draw from the distribution of an unallocated variable's own initializer."""
     initializer, shape = variable._initializer, tuple(variable.shape)
+    part = bounded(part, shape)
     if isinstance(initializer, initializers.Zeros | initializers.Ones):
-        return np.full(shape, isinstance(initializer, initializers.Ones), variable.dtype)
+        return np.full(shape_of(part), isinstance(initializer, initializers.Ones), variable.dtype)
     if isinstance(initializer, initializers.Constant):
-        return np.full(shape, initializer.value, variable.dtype)
+        return np.array(np.broadcast_to(initializer.value, shape)[part], variable.dtype)
+    if isinstance(initializer, initializers.Orthogonal) and shape_of(part) != shape:
+        return initial_value(variable, seed)[part]
+    positions = np.zeros((), np.int64)
+    for cut, length in zip(part, shape, strict=True):
+        positions = positions[..., None] * length + np.arange(cut.start, cut.stop)
     key = randomness.key(seed, "initial", variable.path)
-    uniform = randomness.uniform(key, np.arange(math.prod(shape))).reshape(shape)
-    return np.asarray(_transform(uniform, initializer, variable.path), variable.dtype)
+    uniform = randomness.uniform(key, positions.ravel()).reshape(positions.shape)
+    return np.asarray(_transform(uniform, initializer, shape, variable.path), variable.dtype)
 
 
-def _transform(uniform: NDArray[np.float64], initializer: Any, path: str) -> Any:
+def _transform(
+    uniform: NDArray[np.float64], initializer: Any, shape: tuple[int, ...], path: str
+) -> Any:
     if isinstance(initializer, initializers.VarianceScaling):
-        fan_in, fan_out = compute_fans(
-            uniform.shape, initializer.input_axes, initializer.output_axes
-        )
+        fan_in, fan_out = compute_fans(shape, initializer.input_axes, initializer.output_axes)
         fans = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}
         stddev = math.sqrt(initializer.scale / max(1, fans[initializer.mode]))
         if initializer.distribution == "uniform":

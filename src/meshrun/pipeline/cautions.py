@@ -2,6 +2,7 @@
 
 import math
 
+from meshrun.engines import ENGINES
 from meshrun.hardware.machine import Hardware
 from meshrun.pipeline.job import Job
 from meshrun.pipeline.shapes import shapes
@@ -30,11 +31,23 @@ def idle(job: Job, hardware: Hardware, plan: Plan) -> list[str]:
 
 
 def uncached(job: Job) -> list[str]:
+    config, cost = job.config, "Each epoch takes as long as computing them all."
+    if config.model.get("freeze") and config.augment:
+        return [
+            "With augment, the frozen layers see new images at every step, so their features "
+            f"cannot be cached. {cost}"
+        ]
+    if config.model.get("freeze") and config.processes > 1:
+        return [f"With several processes, the frozen layers' features are not cached. {cost}"]
+    return []
+
+
+def listening(job: Job) -> list[str]:
     caution = (
-        "With augment, the frozen layers see new images at every step, so their features cannot "
-        "be cached. Each epoch takes as long as computing them all."
+        f"{job.config.engine}'s processes listen on every network interface, with no password, "
+        "and it has no switch for that. Use a firewall, or a network namespace."
     )
-    return [caution] * bool(job.config.model.get("freeze") and job.config.augment)
+    return [caution] * (job.config.processes > 1 and ENGINES[job.config.engine].listens_everywhere)
 
 
 def memory(job: Job, hardware: Hardware, plan: Plan, given: int | None = None) -> list[str]:
@@ -49,10 +62,9 @@ def memory(job: Job, hardware: Hardware, plan: Plan, given: int | None = None) -
         room = given or min(known)
         against = f"a device has {size(room)}"
     elif known:
-        room = known[0] // plan.devices
-        shared = f", or {size(room)} for each of {plan.devices} virtual devices" * (
-            plan.devices > 1
-        )
+        here = plan.devices // (plan.processes if job.config.launcher == "join" else 1)
+        room = known[0] // here
+        shared = f", or {size(room)} for each of {here} virtual devices" * (here > 1)
         against = f"this machine has {size(known[0])}{shared}"
     else:
         room = _ASSUMED_BYTES

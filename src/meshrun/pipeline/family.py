@@ -8,11 +8,13 @@ from typing import Any
 from meshrun.data.prepared import PreparedData
 from meshrun.files import atomic, write_json
 from meshrun.hardware.machine import Hardware
+from meshrun.pipeline.claiming import claim, end_run
 from meshrun.pipeline.job import Job
-from meshrun.pipeline.lifecycle import claim, end_run, tracked
+from meshrun.pipeline.lifecycle import tracked
 from meshrun.pipeline.planning import asked_layouts
 from meshrun.pipeline.provenance import describe_origin
-from meshrun.pipeline.run import Run, start_run
+from meshrun.pipeline.run import Run
+from meshrun.pipeline.starting import start_run
 from meshrun.sharding.mesh import replicas
 from meshrun.sharding.plan import Plan
 from meshrun.tracking.courier import Courier

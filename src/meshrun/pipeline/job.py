@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from meshrun.config.experiment import Experiment
@@ -45,6 +46,9 @@ class Job:
     # params.yaml as it was read, so that editing it does not change a comparison halfway.
     params: Params = field(default_factory=Params, repr=False, compare=False)
     layers: tuple[dict[str, Any], ...] = field(default=(), repr=False, compare=False)
+    # Set by `resumed`: the run's folder, and `config` before that fixed its batch and schedule.
+    resumes: Path | None = None
+    asked: Experiment | None = field(default=None, repr=False, compare=False)
 
     def varied(self, overrides: Mapping[str, Any]) -> "Job":
         """This job with more overrides, which apply after its own."""

@@ -1,42 +1,22 @@
-"""A run folder is claimed, tracked while it is filled, and always ends with a status."""
+"""A run is tracked while its folder is filled, and always ends with a status."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from meshrun.errors import InputError, MeshrunError, Terminated
-from meshrun.privacy import redact
+from meshrun.errors import MeshrunError, Terminated
+from meshrun.pipeline.claiming import end_run
+from meshrun.pipeline.tidying import noted_as_open, tidy
+from meshrun.privacy import scrub
 from meshrun.progress import log
-from meshrun.tracking.courier import Courier
+from meshrun.tracking.courier import Courier, in_background
 from meshrun.tracking.delivery import Delivery
 from meshrun.training.run_folder import RunFolder
 
-_LOCK = ".lock"
-
-
-def check_free(out: Path) -> None:
-    if RunFolder(out).record.exists():
-        raise InputError(f"--out {out} holds another run. Choose a new folder, or delete that one.")
-    existing = next(path for path in (out, *out.absolute().parents) if path.exists())
-    if not existing.is_dir():
-        raise InputError(f"--out {out}: {existing} is a file. Choose a new or empty folder.")
-    if existing == out and any(path.name != _LOCK for path in out.iterdir()):
-        raise InputError(f"--out {out} is not empty. Choose a new or empty folder.")
-
-
-@contextmanager
-def claim(folder: RunFolder) -> Iterator[None]:
-    """Be the only process that works in `folder`. The system lets go for one that dies."""
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(folder.path / _LOCK, timeout=0))
-        except Timeout:
-            raise InputError(f"{folder.path} is in use by a run that is going on.") from None
-        except OSError as error:
-            raise InputError(f"cannot write to {folder.path}: {error.strerror}.") from None
-        yield
+_TIDYING_SECONDS = 120
 
 
 @contextmanager
@@ -57,33 +37,36 @@ def tracked(
     folder: RunFolder, delivery: Delivery, on_tracked: Callable[[str], None] | None = None
 ) -> Iterator[None]:
     """Deliver the folder's events during the block. It ends FINISHED, FAILED or KILLED."""
-    folder.events.append("status", status="RUNNING", version=folder.read_record()["version"])
-    courier = Courier(delivery, on_tracked)
-    try:
-        yield
-    except Exception as error:
-        end_run(folder, "FAILED", reason_for(error))
-        raise
-    except BaseException as error:
-        end_run(folder, "KILLED", reason_for(error))
-        raise
-    else:
-        end_run(folder, "FINISHED")
-    finally:
-        courier.close()
+    record = folder.read_record()
+    with noted_as_open(folder, delivery):
+        folder.events.mend()
+        folder.events.append("status", status="RUNNING", version=record["version"])
+        courier = Courier(delivery, on_tracked)
+        workspace = delivery.store.workspace
+        tidying = None if "parent" in record else in_background(partial(tidy, workspace))
+        try:
+            yield
+        except BaseException as error:
+            with suppress(OSError):  # the disk is full, and the next command will close the run
+                end_run(
+                    folder,
+                    "FAILED" if isinstance(error, Exception) else "KILLED",
+                    reason_for(error),
+                )
+            raise
+        else:
+            end_run(folder, "FINISHED")
+        finally:
+            courier.close()
+        if tidying and delivery.complete:
+            tidying.join(_TIDYING_SECONDS)
 
 
 def reason_for(error: BaseException) -> str:
     if not isinstance(error, Exception):
         return f"interrupted by {_interruption(error)}"
     known = isinstance(error, MeshrunError)
-    return redact(str(error) if known else f"{type(error).__name__}: {error}")
-
-
-def end_run(folder: RunFolder, status: str, reason: str | None = None) -> None:
-    folder.events.mend()
-    files = [folder.worker_log.name] if reason else []
-    folder.events.append("status", status=status, reason=reason and redact(reason), files=files)
+    return scrub(str(error) if known else f"{type(error).__name__}: {error}")
 
 
 def _interruption(error: BaseException) -> str:

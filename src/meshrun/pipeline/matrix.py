@@ -1,4 +1,4 @@
-"""The cells that `meshrun verify` runs: engines, by device counts, by plans."""
+"""The cells that `meshrun verify` runs: engines, by device and process counts, by plans."""
 
 import math
 import re
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from meshrun.config.experiment import MAX_DEVICES
+from meshrun.config.experiment import MAX_DEVICES, MAX_PROCESSES
 from meshrun.engines import ENGINES
 from meshrun.errors import InputError, unknown
 from meshrun.hardware.machine import Hardware
@@ -46,10 +46,19 @@ def forced(job: Job, hardware: Hardware) -> dict[str, Any]:
         "stop_at_step": steps,
         "early_stopping": None,
         "keep": "last",
+        "processes": 1,
+        "launcher": "local",
     }
 
 
-def check_choice(engines: Sequence[str], devices: Sequence[int], plans: Sequence[str]) -> None:
+def check_choice(
+    engines: Sequence[str],
+    devices: Sequence[int],
+    plans: Sequence[str],
+    processes: Sequence[int] = (),
+) -> None:
+    if not all(type(count) is int and 1 <= count <= MAX_PROCESSES for count in processes):
+        raise InputError(f"--processes: should be whole numbers from 1 to {MAX_PROCESSES}.")
     for kind, chosen, known in [("engine", engines, ENGINES), ("plan", plans, PLANS)]:
         for name in chosen:
             if name not in known:
@@ -66,6 +75,7 @@ def cells(
     engines: Sequence[str] = (),
     devices: Sequence[int] = (),
     plans: Sequence[str] = (),
+    processes: Sequence[int] = (),
 ) -> list[Cell]:
     """The reference first. An empty choice means all; an engine that was named must be here."""
     found: list[Cell] = []
@@ -80,7 +90,8 @@ def cells(
                 raise
             found.append(Cell(engine, {"engine": engine}, on_it, None, job.without_origin(error)))
         else:
-            found += _of_engine(on_it, seen, devices, plans)
+            found += _of_engine(on_it, seen, devices, plans) if 1 in (processes or [1]) else []
+            found += _across_processes(on_it, seen, devices, plans, processes)
     if not (first := next((cell for cell in found if cell.plan), None)):
         reasons = "".join(dict.fromkeys(f"\n  {cell.obstacle}" for cell in found))
         raise InputError(
@@ -112,6 +123,28 @@ def _of_engine(
             made.append(own)
     on_cpu = [cell for cell in made if cell.plan and cell.plan.accelerator == "cpu"]
     return made + [replace(c, name=f"{c.name}, again", repeats=c.name) for c in on_cpu[-1:]]
+
+
+def _across_processes(
+    job: Job,
+    hardware: Hardware,
+    devices: Sequence[int],
+    plans: Sequence[str],
+    counts: Sequence[int],
+) -> list[Cell]:
+    """Unless they were asked for by number: two, on the fewest devices, where the engine can."""
+    engine, made = ENGINES[job.config.engine], []
+    shown = [plan for plan in plans or PLANS if plan != "own"]
+    shown = [plan for plan in shown if plan == "data" or engine.shards_weights or plans]
+    for count in dict.fromkeys(counts or [2]):
+        fitting = [n for n in devices or DEVICES if n % count == 0] or [count] * bool(counts)
+        for total in dict.fromkeys(fitting if devices else fitting[:1]) if count > 1 else ():
+            for plan in dict.fromkeys(shown):
+                cell = _cell(job, hardware, total, plan, processes=count)
+                made.append(replace(cell, name=f"{cell.name}, {count} processes"))
+    if counts:
+        return made
+    return [] if devices or plans else [cell for cell in made if cell.plan]
 
 
 def _cell(job: Job, hardware: Hardware, count: int | str, plan: str, **more: Any) -> Cell:

@@ -28,6 +28,8 @@ class Narrator:
         elif event["event"] == "extracted":
             text = "Features: {features_computed:,} computed, {features_cached:,} from the cache."
             log.info(text.format_map(event))
+        elif event["event"] == "lagging":
+            log.warning("%s", event["warning"])
         elif event["event"] == "trained":
             if event["steps"] < self._last_step:
                 log.info("Stopped early, after epoch %d.", event["epochs"])

@@ -1,10 +1,13 @@
 """Resolve an experiment's plan. It allocates nothing."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from meshrun.engines import ENGINES
 from meshrun.errors import InputError
+from meshrun.hardware.devices import Device
 from meshrun.hardware.machine import Hardware
+from meshrun.launch import slurm
 from meshrun.launch.environment import Environment
 from meshrun.pipeline import cautions
 from meshrun.pipeline.data import with_profile
@@ -22,9 +25,11 @@ def plan(job: Job, hardware: Hardware) -> Plan:
     """The plan that trains here. A user's own data is prepared first, if it has not been."""
     job = with_profile(job, exact=True)
     resolved = checked_plan(job, hardware)
-    hardware = as_the_workers_see(job, hardware)
-    found = cautions.idle(job, hardware, resolved) + cautions.uncached(job)
-    for caution in found + cautions.memory(job, hardware, resolved):
+    found = cautions.uncached(job) + cautions.listening(job)
+    if job.config.launcher != "slurm":  # whose nodes are unknown
+        hardware = as_the_workers_see(job, hardware)
+        found += cautions.idle(job, hardware, resolved) + cautions.memory(job, hardware, resolved)
+    for caution in found:
         log.warning("%s", caution)
     return resolved
 
@@ -70,22 +75,56 @@ def asked_layouts(job: Job, hardware: Hardware) -> list[Layout]:
     if config.devices != "auto":
         available = config.devices
     else:
-        available = (
-            (devices[0].cores or len(devices)) if devices else mesh.fixed_devices(config.mesh)
-        )
+        available = _available(job, devices) if devices else mesh.fixed_devices(config.mesh)
+    if config.launcher == "slurm" and config.devices == "auto":
+        cores = config.slurm.cpus_per_task if config.slurm and accelerator == "cpu" else None
+        available = config.processes * (cores or 1)
     with job.blame():
+        return _layouts(job, accelerator, available)
+
+
+def _available(job: Job, devices: Sequence[Device]) -> int:
+    """Hosts that join are taken to be like this one."""
+    hosts = job.config.processes if job.config.launcher == "join" else 1
+    return hosts * (devices[0].cores or len(devices))
+
+
+def _layouts(job: Job, accelerator: str, available: int) -> list[Layout]:
+    """With what is wrong in running them as several processes."""
+    config, engine = job.config, ENGINES[job.config.engine]
+    if config.processes == 1:
         return mesh.layouts(config, accelerator, available)
+    where = f"processes: {config.engine} runs as one process on a {accelerator.upper()}"
+    if why := engine.one_process_on.get(accelerator):
+        raise InputError(f"{where}: {why}. Set processes=1, or engine=jax.")
+    if accelerator == "tpu" and config.launcher == "local":
+        raise InputError(f"{where} host. For a pod, run `meshrun join` on each host.")
+    one_each = accelerator == "cpu" and engine.one_cpu_a_process
+    found = mesh.layouts(config, accelerator, config.processes if one_each else available)
+    if one_each and found[0].devices != config.processes:
+        raise InputError(
+            f"devices: each process of {config.engine} has one CPU device. "
+            f"Set devices={config.processes}, or processes={found[0].devices}."
+        )
+    if not engine.shards_weights and found[0].ways(config.batch_axes) < found[0].devices:
+        raise InputError(f"batch_axes: across processes, {config.engine} needs every axis in it.")
+    return found
 
 
 def fitting_layouts(job: Job, hardware: Hardware) -> list[Layout]:
     """The part of planning that needs no model, and so answers at once."""
     config, hardware = job.config, as_the_workers_see(job, hardware)
+    if config.launcher == "slurm":
+        with job.blame():
+            slurm.check_available()
+            hardware.choose(config.engine, "cpu")  # it must be installed, and no more can be told
+        return asked_layouts(job, hardware)
     with job.blame():
         accelerator = hardware.choose(config.engine, config.accelerator)
         devices = hardware.of_kind(accelerator)
-        layouts = mesh.layouts(config, accelerator, devices[0].cores or len(devices))
+        layouts = _layouts(job, accelerator, _available(job, devices))
         _check(job, layouts[0])
-        some = accelerator != "cpu" and layouts[0].devices < len(devices)
+        some = accelerator != "cpu" and layouts[0].devices < _available(job, devices)
         if some and not ENGINES[config.engine].leaves_devices_out:
             raise InputError(
                 f"devices: {config.engine} takes all {len(devices)} {accelerator.upper()} devices "

@@ -44,6 +44,7 @@ def describe_run(
     )
     return record | {
         "experiment": config.model_dump(mode="json") | resolved,
+        "asked": (job.asked or config).model_dump(mode="json"),
         "data": {key: value for key, value in data.to_json().items() if key != "path"}
         | {"recipe": data.manifest["recipe"]},
         "packages": record["packages"] | {k: v for k, v in workers.versions.items() if k != "pip"},

@@ -80,6 +80,11 @@ def _load_sides(
     if other.dataset.name != job.dataset.name:
         raise InputError("--candidate-set: both sides take the same data. Use --set dataset=NAME.")
     for each in (job, other):
+        if each.config.processes > 1 or each.config.launcher != "local":
+            raise InputError(
+                "regress times one process on this machine. "
+                "Add --set processes=1 --set launcher=local."
+            )
         fitting_layouts(each, hardware)
     return Sides(hardware, dict(zip(_SIDES, (job, other), strict=True)), environments)
 

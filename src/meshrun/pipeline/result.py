@@ -26,7 +26,7 @@ _FIGURES = {
 
 def write_result(folder: RunFolder, delivery: Delivery) -> dict[str, Any]:
     """Write and return the result; it is empty, and no file, until the run has been evaluated."""
-    events = {e["event"]: e for e, _ in folder.events.since(0) if e["event"] in _FIGURES}
+    events = {event["event"]: event for event in folder.events.of_kind(*_FIGURES)}
     if not events.keys() & {"evaluated", "probed"}:
         return {}
     record = folder.read_record()

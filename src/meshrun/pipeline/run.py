@@ -1,7 +1,8 @@
-"""A training run: its record is written, and workers fill its folder."""
+"""A training run: workers fill its folder, and are started again when one is lost."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -9,26 +10,21 @@ import numpy as np
 
 from meshrun.config.workspace import Workspace
 from meshrun.data.prepared import PreparedData
-from meshrun.errors import InputError, MeshrunError
-from meshrun.files import atomic, write_json
-from meshrun.hardware.machine import Hardware
-from meshrun.launch.environment import find_python
+from meshrun.errors import DiskFullError, MeshrunError, TransientError
+from meshrun.files import write_json
+from meshrun.launch.crew import Crew, Done, Preempted
 from meshrun.launch.local import run_worker
-from meshrun.launch.memory import MemoryPeak
-from meshrun.models.code import digests
-from meshrun.pipeline.data import pinned
-from meshrun.pipeline.job import Job
-from meshrun.pipeline.lifecycle import check_free, claim, tracked
+from meshrun.launch.station import Site
+from meshrun.launch.watchdog import HostLost
+from meshrun.pipeline import hosts, recovery
 from meshrun.pipeline.narration import Narrator
-from meshrun.pipeline.pretrained import fetch_weights
-from meshrun.pipeline.provenance import describe_run
-from meshrun.pipeline.result import write_result
 from meshrun.pipeline.speed import speed_warnings
+from meshrun.privacy import scrub
 from meshrun.progress import log
 from meshrun.reports.scores import class_scores
-from meshrun.sharding.plan import Plan
 from meshrun.tracking.delivery import Delivery
-from meshrun.tracking.store import Store
+from meshrun.training import checkpoints
+from meshrun.training.board import Board, is_disk_full
 from meshrun.training.run_folder import RunFolder
 
 
@@ -41,35 +37,87 @@ class Run:
         folder: RunFolder,
         data: PreparedData,
         delivery: Delivery,
+        stack: ExitStack,
         pretrained: Path | None = None,
     ) -> None:
         self.folder, self.delivery = folder, delivery
         self.result: dict[str, Any] = {}
+        self.resumes = self.finished = False  # as it was found
         self._workspace, self._data, self._pretrained = workspace, data, pretrained
+        self._config, self._stack = folder.read_record()["experiment"], stack
+        self._crew: Crew | None = None
+        self._why_again: str | None = None
+        self._trained = False
 
     def train(self) -> None:
+        """Called again after a failure, it goes on from the last checkpoint."""
         from meshrun.reports.classes import DATA_REPORTS, report_data
 
-        if self.folder.events.last("compiled"):
+        if self.finished:
+            return
+        if self._trained:
             raise MeshrunError(f"{self.folder.path} has been trained in already. Start a new run.")
         log.info("Training in %s", self.folder.path)
-        report_data(self._data, self.folder.path)
-        self.folder.events.append("sampled", files=DATA_REPORTS)
-        narrator, peak = Narrator(self.folder), MemoryPeak()
-
-        def watch(process_id: int) -> None:
-            narrator.catch_up()
-            peak.sample(process_id)
-
-        self.work("train", watch)
+        if not self.folder.events.last("sampled"):
+            report_data(self._data, self.folder.path)
+            self.folder.events.append("sampled", files=DATA_REPORTS)
+        if self.resumes and not self._why_again:
+            self._why_again = "it was asked for"
+        peak = self._with_restarts(self._train_once).peak_memory_bytes
         warnings = speed_warnings(self._workspace, self.folder)
         for warning in warnings:
             log.warning("%s", warning)
-        self.folder.events.append("measured", peak_memory_bytes=peak.bytes, warnings=warnings)
+        if lagging := self.folder.events.last("lagging"):
+            warnings.append(lagging["warning"])
+        self.folder.events.append("measured", peak_memory_bytes=peak, warnings=warnings)
+        self._trained = True
+
+    def _train_once(self) -> Done:
+        saved = None
+        if self._why_again:
+            saved = recovery.rewind(self.folder, self.delivery, self._why_again)
+        self._why_again = "training was tried again"
+        narrator = Narrator(self.folder)
+        return self._assembled().work(
+            "train", {"checkpoint": saved and saved.name}, narrator.catch_up
+        )
+
+    def _with_restarts(self, attempt: Callable[[], Done]) -> Done:
+        """A stop that came with a checkpoint lost nothing, and does not count."""
+        allowed, used = self._config.get("restarts", 0), count(1)
+        while True:
+            try:
+                return attempt()
+            except Preempted as error:
+                self._why_again = str(error)
+                log.warning("Starting again: %s", error)
+            except HostLost as error:
+                self._why_again = scrub(str(error)).partition("\n")[0]
+                if (number := next(used)) > allowed:
+                    spent = f"gave up after {allowed} restart{'s' * (allowed > 1)}: "
+                    raise TransientError(f"{spent if allowed else ''}{error}") from None
+                log.warning("Restart %d of %d: %s", number, allowed, self._why_again)
+            except (DiskFullError, OSError) as error:
+                if not is_disk_full(error):
+                    raise
+                raise self._disk_full() from None
+
+    def _disk_full(self) -> DiskFullError:
+        Board(self.folder.path).release_reserve()
+        with suppress(OSError):
+            recovery.clear_drafts(self.folder)
+        saved = checkpoints.newest_first(self.folder.checkpoints)
+        whole = (
+            f"The last checkpoint, {saved[0].name}, is whole" if saved else "No checkpoint fitted"
+        )
+        return DiskFullError(
+            f"the disk is full (no space left for {self.folder.path}, or for the workspace). "
+            f"{whole}. Make room, and go on with --resume."
+        )
 
     def probe(self, nudge: int = 0) -> None:
         """Train for `meshrun verify`, which keeps what each layer computed, and no model."""
-        self.work("probe", nudge=nudge)
+        self._assembled().work("probe", {"nudge": nudge})
         self.folder.events.append("probed")
 
     def evaluate(self) -> float:
@@ -78,7 +126,9 @@ class Run:
         from meshrun.reports.classes import SCORE_REPORTS, report_scores
         from meshrun.reports.mistakes import REPORTS, report_mistakes
 
-        scores = self.work("evaluate")
+        if self.finished and (scores := self.folder.events.last("evaluated")):
+            return float(scores["test_accuracy"])
+        scores = self._with_restarts(lambda: self._assembled().work("evaluate", {})).result
         report_mistakes(self.folder, self._data)
         with np.load(self.folder.predictions) as file:
             by_class = class_scores(file["label"], file["predicted"], self._data.classes)
@@ -92,98 +142,28 @@ class Run:
         log.info("Test accuracy: %.2f%%", 100 * scores["test_accuracy"])
         return float(scores["test_accuracy"])
 
-    def work(self, job: str, watch: Callable[[int], None] = lambda _: None, **more: Any) -> Any:
-        """One of the worker's jobs, on this run. No part of the public API."""
-        record, workspace = self.folder.read_record(), self._workspace
-        config = record["experiment"]
-        paths: dict[str, Path | None] = {
-            "run": self.folder.path,
-            "data": self._data.folder,
-            "cache": workspace.state("compiled"),
-        }
-        # A builder may read files that lie beside it. What it built needs only the run's copy.
-        code = self.folder.code if job == "evaluate" else workspace.root
-        if job != "evaluate":
-            paths |= {"features": workspace.state("features"), "pretrained": self._pretrained}
-        return run_worker(
-            job,
-            {name: path and str(path) for name, path in paths.items()} | more,
-            engine=config["engine"],
-            accelerator=config["accelerator"],
-            python=find_python(config.get("python"), workspace.home),
+    def time(self, watch: Callable[[int], None], socket: str, cache: str) -> None:
+        """For `meshrun regress`. No part of the public API."""
+        site = self._site()
+        run_worker(
+            "time",
+            site.paths | {"socket": socket, "cache": cache},
+            engine=self._config["engine"],
+            accelerator=self._config["accelerator"],
+            python=site.python,
             log=self.folder.worker_log,
-            code=code if record.get("code") else None,
-            cwd=workspace.root,
+            code=site.workspace if self.folder.read_record()["code"] else None,
+            cwd=site.workspace,
             watch=watch,
         )
 
-
-@contextmanager
-def start_run(
-    job: Job,
-    data: PreparedData,
-    hardware: Hardware,
-    plan: Plan,
-    *,
-    out: Path | None = None,
-    tags: Mapping[str, str] = {},
-    on_tracked: Callable[[str], None] | None = None,
-    membership: Mapping[str, Any] = {},
-) -> Iterator[Run]:
-    """A new run, tracked in MLflow. It ends FINISHED, FAILED or KILLED, as the block does.
-
-    `on_tracked` is called, from another thread, with the run's address once MLflow has it.
-    `membership` is the `name` and `parent` of a run that belongs to a comparison.
-    """
-    from meshrun.reports.plan_picture import draw_plan
-
-    store = Store(job.workspace)  # refuses a bad address while nothing is written yet
-    for split in (name for name, count in data.manifest["splits"].items() if not count):
-        raise InputError(f"data set {job.dataset.name}: its {split} split is empty. Add photos.")
-    pretrained, code = fetch_weights(job, plan), job.code()
-    record = describe_run(job, data, hardware, plan, tags) | dict(membership)
-    record |= {"code": digests(code), "pretrained_sha256": pretrained and pretrained.stem}
-    folder = RunFolder(Path(out).absolute() if out else job.workspace.runs / record["name"])
-    check_free(folder.path)
-    with claim(folder):
-        check_free(folder.path)  # again, now that nobody else can take it
-        write_json(folder.plan, plan.to_json())
-        draw_plan(plan, folder.path / "plan.png")
-        for name, content in code.items():
-            with atomic(folder.code / name) as draft:
-                draft.write_bytes(content)
-        folder.events.path.touch()
-        write_json(folder.record, record)
-        with _tracked(job.workspace, store, folder, data, on_tracked, pretrained) as run:
-            yield run
-
-
-@contextmanager
-def reopen_run(workspace: Workspace, folder: RunFolder, data: PreparedData) -> Iterator[Run]:
-    """Go on with a run that another process began, as DVC's stages do."""
-    if folder.read_record()["data"]["fingerprint"] != data.fingerprint:
-        raise InputError(
-            f"{folder.path} was trained on other data than {data.folder} now holds. "
-            "Run `dvc repro` to train it again."
+    def _site(self) -> Site:
+        python = self._config.get("python")
+        return hosts.site_of(
+            self._workspace, self.folder.path, python, self._data, self._pretrained
         )
-    with claim(folder), _tracked(workspace, Store(workspace), folder, data) as run:
-        yield run
 
-
-@contextmanager
-def _tracked(
-    workspace: Workspace,
-    store: Store,
-    folder: RunFolder,
-    data: PreparedData,
-    on_tracked: Callable[[str], None] | None = None,
-    pretrained: Path | None = None,
-) -> Iterator[Run]:
-    delivery = Delivery(store, folder)
-    try:
-        with tracked(folder, delivery, on_tracked), pinned(workspace, data) as kept:
-            run = Run(workspace, folder, kept, delivery, pretrained)
-            yield run
-    finally:
-        result = write_result(folder, delivery)
-    run.result = result
+    def _assembled(self) -> Crew:
+        """The hosts stay from the first job to the run's end, as one Slurm job."""
+        self._crew = self._crew or self._stack.enter_context(hosts.crew_of(self._site()))
+        return self._crew

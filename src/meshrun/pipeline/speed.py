@@ -20,7 +20,17 @@ _MOST_WAITING = 0.1
 _LEAST_SECONDS = 0.5  # a shorter run's figures are noise
 _COMPARED, _REMEMBERED = 10, 200
 # What changes the work of a step.
-_KEYS = ("engine", "devices", "mesh", "sharding", "batch_size", "model", "rewrites", "augment")
+_KEYS = (
+    "engine",
+    "devices",
+    "processes",
+    "mesh",
+    "sharding",
+    "batch_size",
+    "model",
+    "rewrites",
+    "augment",
+)
 
 
 def speed_warnings(workspace: Workspace, folder: RunFolder) -> list[str]:

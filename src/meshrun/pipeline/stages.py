@@ -15,7 +15,7 @@ from meshrun.pipeline import watching
 from meshrun.pipeline.data import prepare_untracked, signature
 from meshrun.pipeline.job import Job
 from meshrun.pipeline.pretrained import weights_digest
-from meshrun.pipeline.run import reopen_run, start_run
+from meshrun.pipeline.starting import reopen_run, start_run
 from meshrun.pipeline.whole import plan_here
 from meshrun.training.run_folder import RunFolder
 
@@ -85,7 +85,7 @@ def _outputs(job: Job) -> Path:
 
 
 def _copy(folder: RunFolder, target: Path) -> None:
-    """Without the receipt, which is true only of this workspace's MLflow store."""
-    local = shutil.ignore_patterns(".*", folder.receipt.name)
+    """Without the receipt, which is true only of this workspace's MLflow store, nor checkpoints."""
+    local = shutil.ignore_patterns(".*", folder.receipt.name, "checkpoints", "slurm")
     with atomic(target) as draft:
         shutil.copytree(folder.path, draft, ignore=local, copy_function=shutil.copyfile)

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError, MeshrunError
-from meshrun.pipeline.lifecycle import claim, end_run
+from meshrun.pipeline.claiming import claim, close_if_dead
 from meshrun.pipeline.result import write_result
+from meshrun.pipeline.resuming import run_folders
 from meshrun.progress import log
 from meshrun.tracking.courier import explain
 from meshrun.tracking.delivery import Delivery
@@ -18,7 +19,7 @@ from meshrun.training.run_folder import RunFolder
 def sync(
     workspace: Workspace, paths: Sequence[Path] = (), *, again: bool = True
 ) -> list[dict[str, str]]:
-    """Deliver `paths`, or else the runs under runs/ that no other store has. Returns those sent.
+    """Deliver `paths`, or else the workspace's runs that no other store has. Returns those sent.
 
     Unless `again`, that holds for `paths` too.
     """
@@ -26,7 +27,7 @@ def sync(
     for path in paths:
         if not RunFolder(path).record.is_file():
             raise InputError(f"{path} is no run folder: it has no run.json.")
-    tops = paths or [record.parent for record in sorted(workspace.runs.glob("*/run.json"))]
+    tops = paths or sorted(run_folders(workspace))
     # A comparison's folder holds those of its variants.
     found = [r.parent for top in tops for r in (top / "run.json", *sorted(top.glob("*/run.json")))]
     delivered, failures = [], []
@@ -50,9 +51,7 @@ def _sync_one(store: Store, folder: RunFolder, *, asked_for: bool) -> str | None
         except InputError as busy:
             log.info("Skipped: %s", busy)
             return None
-        status = folder.events.last("status")
-        if status is None or status["status"] == "RUNNING":
-            end_run(folder, "KILLED", "its process died without a word, as by SIGKILL")
+        close_if_dead(folder)
         delivery = Delivery(store, folder)
         if (delivery.sent_elsewhere and not asked_for) or not delivery.push():
             return None

@@ -74,7 +74,7 @@ class Stopwatch:
             remove(cache)
 
         def work(address: str, watch: Watch) -> None:
-            self._runs[name].work("time", watch, socket=address, cache=str(cache))
+            self._runs[name].time(watch, address, str(cache))
 
         return conversation(work, timing.watch)
 

@@ -11,6 +11,7 @@ from meshrun.data.prepared import PreparedData
 from meshrun.errors import MeshrunError
 from meshrun.pipeline import agreement, matrix
 from meshrun.pipeline.agreement import Judgement, Trace
+from meshrun.pipeline.cautions import listening
 from meshrun.pipeline.data import prepare, with_profile
 from meshrun.pipeline.detection import detect_hardware
 from meshrun.pipeline.family import Family
@@ -54,14 +55,17 @@ def verify(
     engines: Sequence[str] = (),
     devices: Sequence[int] = (),
     plans: Sequence[str] = (),
+    processes: Sequence[int] = (),
     workspace: Workspace | None = None,
 ) -> dict[str, Any]:
     """Returns what `meshrun verify --json` prints. An empty choice means the whole matrix."""
-    matrix.check_choice(engines, devices, plans)
+    matrix.check_choice(engines, devices, plans, processes)
     job, hardware = load(experiment, overrides, workspace), detect_hardware()
     job = with_profile(job, exact=True)
     forced = matrix.forced(job, hardware)
-    cells = matrix.cells(job.varied(forced), hardware, engines, devices, plans)
+    cells = matrix.cells(job.varied(forced), hardware, engines, devices, plans, processes)
+    if any(cell.plan and listening(cell.job) for cell in cells):
+        log.warning("%s", next(w for cell in cells for w in listening(cell.job)))
     log.info(
         "Whatever the experiment says, every run takes %d steps of SGD (learning rate 0.01, "
         "momentum 0.9, constant) on a global batch of %d, with full float32 matmuls.",

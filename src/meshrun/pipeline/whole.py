@@ -7,14 +7,16 @@ from meshrun.config.overrides import Overrides
 from meshrun.config.workspace import Workspace
 from meshrun.data.sources.source import Profile
 from meshrun.hardware.machine import Hardware
+from meshrun.pipeline.claiming import check_free
 from meshrun.pipeline.data import prepare
 from meshrun.pipeline.detection import detect_hardware
 from meshrun.pipeline.job import Job, load
-from meshrun.pipeline.lifecycle import check_free
 from meshrun.pipeline.planning import fitting_layouts, plan
-from meshrun.pipeline.run import start_run
+from meshrun.pipeline.resuming import resumed
+from meshrun.pipeline.starting import start_run
 from meshrun.progress import log
 from meshrun.sharding.plan import Plan
+from meshrun.training.run_folder import RunFolder
 
 
 def train(
@@ -22,13 +24,22 @@ def train(
     overrides: Overrides = None,
     *,
     out: Path | str | None = None,
+    resume: bool = False,
     workspace: Workspace | None = None,
 ) -> dict[str, Any]:
     """Prepare if needed, train, evaluate and log. Returns what result.json holds."""
-    job = load(experiment, overrides, workspace)
-    folder = Path(out) if out else None
-    if folder:
+    return run_job(
+        load(experiment, overrides, workspace), Path(out) if out else None, resume=resume
+    )
+
+
+def run_job(job: Job, folder: Path | None, *, resume: bool) -> dict[str, Any]:
+    if resume and (not folder or RunFolder(folder).record.exists()):
+        job = resumed(job, folder)
+    elif folder:
         check_free(folder)
+        if resume:
+            log.warning("%s holds no run to resume, so one is started in it.", folder)
     # The plan comes first where it can: a mistake in it should not wait for a download.
     data = None
     if not job.dataset.profile:

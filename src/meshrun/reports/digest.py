@@ -29,16 +29,22 @@ def make_digest(
     """Without `data`, its mistakes have no pictures. `scores` are about to be an event."""
     record = folder.read_record()
     figures: dict[str, Any] = {}
-    steps, epochs, began = [], [], 0.0
+    total = (folder.events.last("trained") or {"steps": 1})["steps"]
+    points = min(_POINTS, total)
+    sums = [[0.0] * 5 for _ in range(points)]  # of a count, then step, seconds, loss and accuracy
+    epochs, began, last = [], 0.0, 0.0
     for event, _ in folder.events.since(0):
         kind = event["event"]
         if kind == "step" and event["loss"] is not None:
-            steps.append((event["step"], event["time"] - began, event["loss"], event["accuracy"]))
+            last, point = event["time"], min(points - 1, (event["step"] - 1) * points // total)
+            terms = (1, event["step"], last - began, event["loss"], event["accuracy"])
+            sums[point] = [a + b for a, b in zip(sums[point], terms, strict=True)]
         elif kind == "epoch":
             epochs.append([event["time"] - began, event["validation_accuracy"]])
         elif kind in _KEPT:
             figures |= event
-            began = event["time"] if kind == "compiled" else began
+            if kind == "compiled":  # the time for which a run lay still does not count
+                began, last = began + event["time"] - last, event["time"]
     figures |= scores
     if "test_accuracy" not in figures:
         raise InputError(f"{folder.path} has not been trained and evaluated to the end.")
@@ -48,14 +54,13 @@ def make_digest(
     for mistake in mistakes if data else []:
         assert data
         mistake["picture"] = _thumbnail(data.split("test").images[mistake["index"]])
-    parts = np.array_split(np.array(steps), min(_POINTS, len(steps)))
     return {
         "version": FORMAT,
         "record": record
         | {"data": {k: record["data"][k] for k in ("splits", "fingerprint", "recipe")}},
         "plan": folder.read_plan().to_json(),
         "figures": {k: v for k, v in figures.items() if isinstance(v, int | float) and k != "time"},
-        "curve": [part.mean(axis=0).round(5).tolist() for part in parts],  # as in `steps`
+        "curve": [[round(term / count, 5) for term in terms] for count, *terms in sums if count],
         "epochs": epochs,  # seconds since compiling, and validation accuracy
         "wrong": sum(cell["count"] for cell in confusions),
         "confusions": sorted(confusions, key=lambda cell: -cell["count"])[:_CONFUSIONS],

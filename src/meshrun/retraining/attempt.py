@@ -9,12 +9,12 @@ from meshrun.data import ledger
 from meshrun.data.ledger import Ledger
 from meshrun.data.sources.source import Profile
 from meshrun.errors import MeshrunError, TransientError
-from meshrun.files import atomic, write_json
+from meshrun.files import atomic, remove, write_json
+from meshrun.pipeline.claiming import claim
 from meshrun.pipeline.data import pinned, prepare, push
 from meshrun.pipeline.job import Job
-from meshrun.pipeline.lifecycle import claim
 from meshrun.pipeline.result import write_result
-from meshrun.pipeline.run import start_run
+from meshrun.pipeline.starting import start_run
 from meshrun.pipeline.whole import plan_here
 from meshrun.progress import log
 from meshrun.reports import decision as story
@@ -118,6 +118,7 @@ class Retraining:
             run.folder.events.append("listed", files=[ledger.FILE])
             run.train()
             run.evaluate()
+            remove(run.folder.checkpoints)  # nothing resumes a challenger
         self._folder, self._delivery = run.folder, run.delivery
 
     def decide(self) -> str:

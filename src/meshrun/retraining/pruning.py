@@ -9,7 +9,7 @@ from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError, MeshrunError
 from meshrun.files import remove
 from meshrun.pipeline import dvc_cache
-from meshrun.pipeline.lifecycle import claim
+from meshrun.pipeline.claiming import UNREPORTED, claim
 from meshrun.pipeline.sync import sync
 from meshrun.progress import log
 from meshrun.tracking.delivery import Delivery
@@ -43,12 +43,13 @@ def close_dead(workspace: Workspace, experiment: str) -> list[RunFolder]:
     for folder in attempts(workspace, experiment):
         if folder.result.exists() and Delivery(Store(workspace), folder).complete:
             continue
-        if (folder.events.last("status") or {}).get("status") in (None, "RUNNING"):
-            dead.append(folder)
         try:
             sync(workspace, [folder.path], again=False)
         except MeshrunError as error:
             log.warning("%s", error)
+        with suppress(FileNotFoundError):
+            (folder.path / UNREPORTED).unlink()
+            dead.append(folder)
     return dead
 
 

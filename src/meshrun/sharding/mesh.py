@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from meshrun.config.experiment import DEFAULT_BATCH_SIZE, MAX_DEVICES, Experiment
 from meshrun.errors import InputError
@@ -9,10 +10,27 @@ from meshrun.sharding.plan import Layout, format_mesh
 
 
 def layouts(experiment: Experiment, accelerator: str, available: int) -> list[Layout]:
-    """The layouts that fit, best first. `available` counts accelerators, or a CPU's cores.
+    """The layouts that fit, best first. `available` counts all hosts' accelerators, or cores.
 
     There is a choice only under `devices: auto` on a CPU, and all of it has one global batch.
     """
+    found, processes = _layouts(experiment, accelerator, available), experiment.processes
+    shared = [replace(each, processes=processes) for each in found if each.devices % processes == 0]
+    if not shared:
+        devices, axes = found[0].devices, " and ".join(experiment.batch_axes)
+        remedy = f"Set devices to a multiple of {processes}, with a mesh and a batch that fit"
+        if experiment.devices == "auto" and accelerator == "cpu" and -1 in experiment.mesh.values():
+            remedy = (
+                f"The batch of {found[0].batch_size} must divide over {axes}: change batch_size"
+            )
+        raise InputError(
+            f"processes: {processes} cannot share {devices} {accelerator.upper()} "
+            f"device{'s' * (devices > 1)} evenly. {remedy}."
+        )
+    return shared
+
+
+def _layouts(experiment: Experiment, accelerator: str, available: int) -> list[Layout]:
     fixed = fixed_devices(experiment.mesh)
     if fixed > MAX_DEVICES:
         raise InputError(f"mesh: it needs {fixed} devices, and the limit is {MAX_DEVICES}.")
@@ -29,6 +47,7 @@ def layouts(experiment: Experiment, accelerator: str, available: int) -> list[La
         return [_layout(experiment, accelerator, available)]
 
     fewest = _layout(experiment, "cpu", fixed)
+    available = max(available, math.lcm(fixed, experiment.processes))
     wider = [
         Layout("cpu", _fill(experiment.mesh, count), fewest.batch_axes, fewest.batch_size)
         for count in range(available // fixed * fixed, fixed, -fixed)

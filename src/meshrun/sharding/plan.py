@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from meshrun.progress import size
@@ -25,6 +25,7 @@ class Layout:
     mesh: dict[str, int]
     batch_axes: list[str]
     batch_size: int
+    processes: int = field(default=1, kw_only=True)  # each has as many of the devices
 
     @property
     def devices(self) -> int:
@@ -77,13 +78,14 @@ class Plan(Layout):
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> "Plan":
-        fields = {name: document[name] for name in cls.__dataclass_fields__}
+        fields = {name: document[name] for name in cls.__dataclass_fields__ if name in document}
         fields["variables"] = [PlacedVariable(**variable) for variable in fields["variables"]]
         return cls(**fields)
 
     def summary(self) -> str:
         return (
-            f"{self.devices} {self.accelerator.upper()} device{'s' * (self.devices > 1)}, "
+            f"{self.devices} {self.accelerator.upper()} device{'s' * (self.devices > 1)}"
+            f"{f' in {self.processes} processes' * (self.processes > 1)}, "
             f"mesh {format_mesh(self.mesh)}, batch {self.batch_size} "
             f"({self.batch_size // self.ways(self.batch_axes)} a device), "
             f"{size(self.bytes_per_device)} of state a device"

@@ -19,12 +19,15 @@ class Courier:
         self._closing = threading.Event()
         self._failure: str | None = None
         self._herald: threading.Thread | None = None
-        self._thread = _started(self._work)
+        self._thread = in_background(self._work)
 
     def close(self) -> None:
         """Deliver the rest, or say how to."""
         self._closing.set()
-        self._thread.join(_LAST_CALL_SECONDS)
+        sent = None
+        while self._thread.is_alive() and sent != self._delivery.batches_sent:
+            sent = self._delivery.batches_sent
+            self._thread.join(_LAST_CALL_SECONDS)
         if self._herald:
             self._herald.join(_HERALD_SECONDS)
         if self._failure or self._thread.is_alive():
@@ -50,7 +53,8 @@ class Courier:
         else:
             self._failure = None
         if self._delivery.url and not self._herald:
-            self._herald = _started(self._announce)  # it may wait for Prefect, and MLflow must not
+            # It may wait for Prefect, and MLflow must not.
+            self._herald = in_background(self._announce)
 
     def _announce(self) -> None:
         try:
@@ -60,7 +64,7 @@ class Courier:
             log.warning("Could not pass on the link to MLflow: %s", explain(error))
 
 
-def _started(work: Callable[[], None]) -> threading.Thread:
+def in_background(work: Callable[[], None]) -> threading.Thread:
     # With the caller's context, warnings and the link reach the right Prefect run.
     thread = threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True)
     thread.start()

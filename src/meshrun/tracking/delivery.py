@@ -1,13 +1,15 @@
 """Send MLflow whatever it does not have yet of a run folder.
 
 The receipt, mlflow.json, says how far delivery has come. Every call can be repeated without harm,
-so one that failed halfway is simply made again.
+so one that failed halfway is simply made again. A batch's metrics are put in the receipt before
+they are sent: if their events are then replayed, MLflow still gets each point once.
 """
 
 import json
 import posixpath
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import count, islice
 from typing import TYPE_CHECKING, Any
 
@@ -21,8 +23,9 @@ from meshrun.training.run_folder import FORMAT, RunFolder
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-_EVENTS_A_BATCH = 250
-_ID_TAG = "meshrun_id"
+_EVENTS_A_BATCH = 1000
+_REPLAYED = ("step", "epoch", "hosts")  # of which MLflow keeps the first for each step
+_ID_TAG, _NOTE = "meshrun_id", "mlflow.note.content"
 _CREATING = threading.Lock()  # a comparison and its variants are delivered side by side
 
 
@@ -32,13 +35,16 @@ class Delivery:
         self._record = folder.read_record()
         self._receipt = read_json(folder.receipt, FORMAT) if folder.receipt.exists() else {}
         self._confirmed, self._pushing = False, threading.Lock()
+        self._signing, self._rewinds = threading.RLock(), 0
+        self.batches_sent = 0
         self.sent_elsewhere = self._receipt.get("store") != store.name and self.complete
         if self._receipt.get("store") != store.name:
             self._receipt = {}
 
     @property
     def complete(self) -> bool:
-        return bool(self._receipt.get("offset") == self._folder.events.path.stat().st_size)
+        size = self._folder.events.path.stat().st_size
+        return self._receipt.get("offset") == size and not self._receipt.get("unsent")
 
     @property
     def run_id(self) -> str | None:
@@ -73,11 +79,60 @@ class Delivery:
             return False
         if not self.run_id:
             self._open()
-        events = self._folder.events
-        while batch := list(islice(events.since(self._receipt["offset"]), _EVENTS_A_BATCH)):
+        self._send_metrics()
+        while True:
+            with self._signing:
+                events = self._folder.events.since(self._receipt["offset"])
+                if not (batch := list(islice(events, _EVENTS_A_BATCH))):
+                    return True
+                rewinds, resumes = self._rewinds, self._note_metrics([event for event, _ in batch])
+            self._send_metrics()
             self._send([event for event, _ in batch])
-            self._sign(offset=batch[-1][1])
-        return True
+            with self._signing:
+                if rewinds == self._rewinds:
+                    self._sign(offset=batch[-1][1], resumes=resumes)
+            self.batches_sent += 1
+
+    @contextmanager
+    def rewinding(self, offset: int) -> Iterator[None]:
+        """For a block that rewrites the events from the byte `offset` on."""
+        with self._signing:
+            self._rewinds += 1
+            if self._folder.receipt.exists():  # it may be of another store
+                stored = read_json(self._folder.receipt, FORMAT)
+                write_json(self._folder.receipt, stored | {"offset": min(offset, stored["offset"])})
+            if self._receipt:
+                self._receipt["offset"] = min(offset, self._receipt["offset"])
+            yield
+
+    def _note_metrics(self, events: list[Event]) -> int:
+        """Returns how often the run had been resumed by the last of `events`."""
+        marks, resumes = dict(self._receipt.get("marks", {})), self._receipt.get("resumes", 0)
+        unsent = []
+        for event in events:
+            if (kind := event["event"]) == "resumed":
+                resumes = max(resumes, event["number"])
+            elif kind in _REPLAYED:
+                if event["step"] <= marks.get(kind, 0):
+                    continue
+                marks[kind] = event["step"]
+            stamp = round(event["time"] * 1000)
+            unsent += [(*each[:2], stamp, each[2]) for each in translation.metrics(event, resumes)]
+        if unsent:
+            self._sign(marks=marks, unsent=unsent)
+        return int(resumes)
+
+    def _send_metrics(self) -> None:
+        if not (unsent := self._receipt.get("unsent")):
+            return
+        client = self._client
+        from mlflow.entities import Metric
+
+        for start in range(0, len(unsent), 1000):  # the most that MLflow takes a call
+            client.log_batch(
+                self._receipt["run_id"], [Metric(*each) for each in unsent[start : start + 1000]]
+            )
+        self._sign(unsent=[])
 
     def _run_exists(self) -> bool:
         """The store may have been replaced by an empty one since the receipt was written."""
@@ -93,9 +148,10 @@ class Delivery:
         return True
 
     def _sign(self, **fields: Any) -> None:
-        receipt = self._receipt | {"version": FORMAT, "store": self.store.name, **fields}
-        write_json(self._folder.receipt, receipt)
-        self._receipt = receipt
+        with self._signing:
+            receipt = self._receipt | {"version": FORMAT, "store": self.store.name, **fields}
+            write_json(self._folder.receipt, receipt)
+            self._receipt = receipt
 
     def _experiment_id(self) -> str:
         client = self._client
@@ -124,6 +180,7 @@ class Delivery:
     def _open(self) -> None:
         client, record = self._client, self._record
         from mlflow.entities import Dataset, DatasetInput, Param, RunTag
+        from mlflow.exceptions import MlflowException
 
         experiment_id = self._experiment_id()
         family = {}
@@ -138,7 +195,10 @@ class Delivery:
             dataset = Dataset(
                 record["experiment"]["dataset"], data["dvc_hash"], "dvc", json.dumps(data["recipe"])
             )
-            client.log_inputs(run_id, [DatasetInput(dataset)])
+            try:
+                client.log_inputs(run_id, [DatasetInput(dataset)])
+            except MlflowException:  # another run may have added the data set at this moment
+                client.log_inputs(run_id, [DatasetInput(dataset)])
         self._attach(run_id, ["run.json", "plan.json", "plan.png"])
         for file in record.get("code", {}):
             folder = posixpath.dirname(f"code/{file}")
@@ -165,15 +225,7 @@ class Delivery:
 
     def _send(self, events: list[Event]) -> None:
         client, run_id = self._client, self._receipt["run_id"]
-        from mlflow.entities import Metric
-
-        metrics = [
-            Metric(name, value, round(event["time"] * 1000), step)
-            for event in events
-            for name, value, step in translation.metrics(event)
-        ]
-        for start in range(0, len(metrics), 1000):  # the most that MLflow takes a call
-            client.log_batch(run_id, metrics[start : start + 1000])
+        statuses = [event for event in events if event["event"] == "status"]
         for event in events:
             self._attach(run_id, event.get("files", []))
             if event["event"] == "trained":
@@ -181,17 +233,20 @@ class Delivery:
 
                 client.set_tag(run_id, "weights_sha256", event["weights_sha256"])
                 if not self._folder.probe.exists():  # a probe keeps no model
-                    log_model(client, run_id, self._folder)
+                    log_model(client, run_id, self._folder, event["weights_sha256"])
             elif event["event"] == "measured" and event.get("warnings"):
                 client.set_tag(run_id, "warnings", "\n".join(event["warnings"])[:5000])
             elif event["event"] == "judged":
-                for key, value in event["tags"].items():
-                    client.set_tag(run_id, key, value)
                 links = self._save_view(event["view"]) if event.get("view") is not None else ""
                 if event["text"]:
                     self._describe(run_id, links + event["heading"], event["text"])
-            elif event["event"] == "status":
+            elif event["event"] == "resumed":
+                for key, value in translation.resume_tags(event).items():
+                    client.set_tag(run_id, key, value)
+            elif event["event"] == "status" and event is statuses[-1]:
                 self._set_status(run_id, event)
+            for key, value in event.get("tags", {}).items():
+                client.set_tag(run_id, key, value)
 
     def _save_view(self, parameters: list[str]) -> str:
         """Returns links to it, in Markdown."""
@@ -202,15 +257,20 @@ class Delivery:
         return f"[Table]({table}), [charts]({charts}), and report.html under Artifacts.\n\n"
 
     def _set_status(self, run_id: str, event: Event) -> None:
-        if event["status"] == "RUNNING":
-            self._client.update_run(run_id, "RUNNING")
-            return
+        client = self._client
         if reason := event.get("reason"):
-            self._client.set_tag(run_id, "reason", reason[:5000])
+            client.set_tag(run_id, "reason", reason[:5000])
             self._describe(run_id, event["status"], reason)
-        self._client.set_terminated(run_id, event["status"], round(event["time"] * 1000))
+        elif "reason" in (tags := client.get_run(run_id).data.tags):  # it has been resumed
+            if tags.get(_NOTE, "").startswith(("FAILED:", "KILLED:")):
+                client.delete_tag(run_id, _NOTE)
+            client.delete_tag(run_id, "reason")
+        if event["status"] == "RUNNING":
+            client.update_run(run_id, "RUNNING")
+        else:
+            client.set_terminated(run_id, event["status"], round(event["time"] * 1000))
 
     def _describe(self, run_id: str, heading: str, text: str) -> None:
         """The description, at the top of the run's page. Indented, it is not read as Markdown."""
         quoted = "".join(f"\n    {line}" for line in text.splitlines())
-        self._client.set_tag(run_id, "mlflow.note.content", f"{heading}:\n{quoted}"[:7900])
+        self._client.set_tag(run_id, _NOTE, f"{heading}:\n{quoted}"[:7900])

@@ -26,18 +26,22 @@ _NAME = "model"
 warnings.filterwarnings("ignore", message=".*An input example was not provided")
 
 
-def log_model(client: MlflowClient, run_id: str, folder: RunFolder) -> None:
+def log_model(client: MlflowClient, run_id: str, folder: RunFolder, weights_sha256: str) -> None:
     """Afterwards `runs:/RUN_ID/model` loads with `mlflow.pyfunc` and `mlflow.keras`."""
     run = client.get_run(run_id)
-    if run.outputs and run.outputs.model_outputs:
-        return
-    model_id = client.create_logged_model(run.info.experiment_id, _NAME, run_id).model_id
+    # A run that `stop_at_step` ended, and that was resumed, has an earlier one. The newest counts.
+    earlier = run.outputs.model_outputs if run.outputs else []
+    for model in (client.get_logged_model(output.model_id) for output in earlier):
+        if model.tags.get("weights_sha256", weights_sha256) == weights_sha256:
+            return
+    tags = {"weights_sha256": weights_sha256}
+    model_id = client.create_logged_model(run.info.experiment_id, _NAME, run_id, tags).model_id
     with tempfile.TemporaryDirectory(prefix="meshrun-") as scratch:
         path = Path(scratch, _NAME)
         _save(folder, Model(run_id=run_id, model_id=model_id), path)
         client.log_model_artifacts(model_id, str(path))
     client.finalize_logged_model(model_id, "READY")
-    client.log_outputs(run_id, [LoggedModelOutput(model_id, 0)])
+    client.log_outputs(run_id, [LoggedModelOutput(model_id, len(earlier))])
 
 
 def _save(folder: RunFolder, model: Model, path: Path) -> None:

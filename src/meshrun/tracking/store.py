@@ -73,7 +73,7 @@ def _located(client: "MlflowClient", uri: str) -> str:
 
 class Store:
     def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
+        self.workspace = workspace
         self._client: MlflowClient | None = None
         self._configured = os.environ.get("MLFLOW_TRACKING_URI")
         database = quote(str(workspace.home / "mlflow.db"))
@@ -96,7 +96,7 @@ class Store:
     @property
     def artifact_root(self) -> str | None:
         """A server decides for itself. MLflow's own default is relative to the current folder."""
-        return None if self.is_server else (self._workspace.home / "mlartifacts").as_uri()
+        return None if self.is_server else (self.workspace.home / "mlartifacts").as_uri()
 
     def connect(self) -> "MlflowClient":
         """The first call that succeeds opens the store; later ones share its client."""
@@ -110,10 +110,10 @@ class Store:
 
         logging.getLogger("mlflow").setLevel(logging.ERROR)
         # The first use of a database creates its tables, and two at once collide.
-        with FileLock(self._workspace.state("mlflow.lock")):
+        with FileLock(self.workspace.state("mlflow.lock")):
             client = MlflowClient(self.uri, registry_uri=self.uri)
             if not self._configured:
-                relocate(self._workspace.home / "mlflow.db", str(self.artifact_root))
+                relocate(self.workspace.home / "mlflow.db", str(self.artifact_root))
             return client
 
     @contextmanager
@@ -140,7 +140,7 @@ class Store:
 
     def download(self, uri: str, folder: Path) -> Path:
         """A run's artifact, or a model."""
-        if not self._configured and not (self._workspace.home / "mlflow.db").exists():
+        if not self._configured and not (self.workspace.home / "mlflow.db").exists():
             raise InputError(
                 f"there is no mlflow.db here to look {redact(uri)} up in. "
                 "Set MLFLOW_TRACKING_URI to the server or database that has it."
@@ -154,7 +154,7 @@ class Store:
             return Path(download_artifacts(uri, dst_path=str(folder), **stores))
 
     def remember_ui(self, url: str) -> None:
-        write_json(self._workspace.state("mlflow-ui.json"), {"version": 1, "url": url})
+        write_json(self.workspace.state("mlflow-ui.json"), {"version": 1, "url": url})
 
     @property
     def ui(self) -> str:
@@ -162,6 +162,6 @@ class Store:
         if self.is_server:
             return self.name.rstrip("/")
         try:
-            return str(json.loads(self._workspace.state("mlflow-ui.json").read_bytes())["url"])
+            return str(json.loads(self.workspace.state("mlflow-ui.json").read_bytes())["url"])
         except FileNotFoundError:
             return f"http://127.0.0.1:{DEFAULT_PORT}"

@@ -8,6 +8,7 @@ from typing import Any
 from meshrun.training.events import Event
 
 _LONGEST_VALUE = 6000  # MLflow's limit for a parameter; run.json has the whole value
+_EVERY_STEP = 10_000  # after it, only those that are logged; events.jsonl has them all
 _MOST_CLASSES = 100  # with metrics of their own; class_scores.json has them all
 
 # For each kind of event: the field that numbers its points, and the fields that are metrics.
@@ -32,27 +33,35 @@ _METRICS = {
 }
 
 
-def metrics(event: Event) -> Iterator[tuple[str, float, int]]:
-    """(name, value, step) for each figure in `event`."""
+def metrics(event: Event, resumes: int = 0) -> Iterator[tuple[str, float, int]]:
+    """(name, value, step) for each figure in `event`.
+
+    One that a run has only once is numbered by its `resumes`, so that the last is the one shown.
+    """
+    if event["event"] == "step" and event["step"] > _EVERY_STEP and "throughput" not in event:
+        return
+    for name, values in event.get("rates", {}).items():
+        for host, value in enumerate(values):
+            yield f"host_{host}/{name}", value, event["step"]
     for name, value in event.get("metrics", {}).items():
         yield name, value, event.get("round", 0)
     if event["event"] == "trained" and event.get("kept_epoch", 0) < event.get("epochs", 0):
         # MLflow shows a metric's last point, which should be the kept model's.
         yield "validation_accuracy", event["validation_accuracy"], event["epochs"] + 1
-    yield from _by_class(event.get("test_classes", {}))
+    yield from _by_class(event.get("test_classes", {}), resumes)
     counter, names = _METRICS.get(event["event"], (None, []))
     for name in names:
         if event.get(name) is not None:
-            yield name, event[name], event[counter] if counter else 0
+            yield name, event[name], event[counter] if counter else resumes
 
 
-def _by_class(scores: Mapping[str, Any]) -> Iterator[tuple[str, float, int]]:
+def _by_class(scores: Mapping[str, Any], step: int) -> Iterator[tuple[str, float, int]]:
     keys = [re.sub(r"\W+", "_", name)[:200] for name in scores]
     for at, each in enumerate(scores.values() if len(scores) <= _MOST_CLASSES else []):
         key = keys[at] if keys.count(keys[at]) == 1 else f"{keys[at]}-{at}"
         for figure in ("precision", "recall"):
             if each[figure] is not None:
-                yield f"test_{figure}/{key}", each[figure], 0
+                yield f"test_{figure}/{key}", each[figure], step
 
 
 def model_card(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,10 +80,12 @@ def model_card(record: Mapping[str, Any]) -> dict[str, Any]:
 def parameters(record: Mapping[str, Any]) -> dict[str, str]:
     """A comparison's own record, and that of a variant that could not start, have no data."""
     recipe = record.get("data", {}).get("recipe", {})
-    return dict(_dotted(record["experiment"])) | dict(_dotted({"dataset": recipe}))
+    first = record.get("began", record)  # a parameter cannot be changed
+    return dict(dotted(first["experiment"])) | dict(dotted({"dataset": recipe}))
 
 
 def tags(record: Mapping[str, Any]) -> dict[str, str]:
+    record = {**record, **record.get("began", {})}
     cpu, data = record["hardware"]["devices"][-1], record.get("data", {})
     found = {
         "dataset": record["experiment"].get("dataset"),
@@ -92,13 +103,18 @@ def tags(record: Mapping[str, Any]) -> dict[str, str]:
         "mlflow.user": record["user"],
         **record["tags"],
     }
-    return dict(_dotted({key: value for key, value in found.items() if value is not None}))
+    return dict(dotted({key: value for key, value in found.items() if value is not None}))
 
 
-def _dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def resume_tags(event: Event) -> dict[str, str]:
+    facts = {k: v for k, v in event.items() if k not in ("event", "number", "files", "time")}
+    return dict(dotted({"resumes": event["number"], f"resume.{event['number']}": facts}))
+
+
+def dotted(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in tree.items():
         if isinstance(value, Mapping):
-            yield from _dotted(value, f"{prefix}{key}.")
+            yield from dotted(value, f"{prefix}{key}.")
         else:
             text = value if isinstance(value, str) else json.dumps(value)
             # A variant that was refused may have any key, and MLflow takes few characters.

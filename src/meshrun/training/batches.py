@@ -5,6 +5,7 @@ import numpy as np
 from meshrun import randomness
 from meshrun.data.prepared import Split
 from meshrun.engines.interface import Batch
+from meshrun.lazy import Lazy
 
 
 class Epoch:
@@ -20,9 +21,14 @@ class Epoch:
         self.steps = range((number - 1) * per_epoch + 1, number * per_epoch + 1)
         self._order = randomness.permutation(randomness.key(seed, "order", number), count)
 
-    def batch(self, step: int) -> Batch:
+    def batch(self, step: int, *, lazy: bool = False) -> Batch:
+        """If `lazy`, an image is read only when its row is asked for."""
         start = self.steps.index(step) * self._batch_size
         rows = self._order[start : start + self._batch_size]
         keys = randomness.bits(randomness.key(self._seed, "step", step), rows).astype(np.int32)
         rows = rows % len(self._split.labels)
-        return Batch(self._split.images[rows], self._split.labels[rows], keys)
+        images, labels = self._split
+        if lazy:
+            shape = (len(rows), *images.shape[1:])
+            return Batch(Lazy(shape, lambda part: images[rows[part[0]]]), labels[rows], keys)
+        return Batch(images[rows], labels[rows], keys)

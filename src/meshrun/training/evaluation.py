@@ -19,7 +19,9 @@ from meshrun.training.run_folder import FORMAT, RunFolder
 from meshrun.training.scoring import Images, Scorer
 
 
-def evaluate(engine: Engine, folder: RunFolder, data: PreparedData) -> dict[str, float]:
+def evaluate(
+    engine: Engine, folder: RunFolder, data: PreparedData, host: int = 0
+) -> dict[str, float]:
     plan, test = folder.read_plan(), data.split("test")
     model, state = _placed(engine, folder.model, plan.variables)
 
@@ -30,10 +32,11 @@ def evaluate(engine: Engine, folder: RunFolder, data: PreparedData) -> dict[str,
     ]
     predicted, confidence = map(np.concatenate, zip(*batches, strict=True))
     seconds = time.perf_counter() - started
-    with atomic(folder.predictions) as draft:
-        np.savez(
-            draft, version=FORMAT, label=test.labels, predicted=predicted, confidence=confidence
-        )
+    if host == 0:
+        with atomic(folder.predictions) as draft:
+            np.savez(
+                draft, version=FORMAT, label=test.labels, predicted=predicted, confidence=confidence
+            )
     return {
         "test_accuracy": float((predicted == test.labels).mean()),
         "test_examples": len(predicted),

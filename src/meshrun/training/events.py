@@ -1,12 +1,15 @@
-"""events.jsonl: one JSON object a line, only ever appended to. docs/runs.md lists the events."""
+"""events.jsonl: one JSON object a line, appended to as a run goes. docs/runs.md lists them."""
 
 import json
 import time
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 Event = dict[str, Any]
+# What happened to a run, and not in it: a replay does not bring these back.
+_HISTORY = ("status", "resumed", "sampled", "listed", "judged")
 
 
 class EventLog:
@@ -28,17 +31,29 @@ class EventLog:
                 offset += len(line)
                 yield json.loads(line), offset
 
-    def of_kind(self, kind: str) -> Iterator[Event]:
-        return (event for event, _ in self.since(0) if event["event"] == kind)
+    def of_kind(self, *kinds: str) -> Iterator[Event]:
+        return map(json.loads, self._lines(kinds, 0))
+
+    def _lines(self, kinds: tuple[str, ...], offset: int) -> Iterator[bytes]:
+        """Found without parsing the others, of which there may be millions."""
+        starts = tuple(json.dumps({"event": kind})[:-1].encode() for kind in kinds)
+        with self.path.open("rb") as stream:
+            stream.seek(offset)
+            yield from (line for line in stream if line.startswith(starts) and line[-1:] == b"\n")
 
     def last(self, kind: str) -> Event | None:
-        found = None
-        for found in self.of_kind(kind):  # noqa: B007 - the last one is wanted
-            pass
-        return found
+        found = deque(self._lines((kind,), 0), maxlen=1)
+        return json.loads(found[0]) if found else None
 
     def mend(self) -> None:
         """Drop the half line that a killed writer may have left."""
         with self.path.open("r+b") as stream:
             whole = sum(len(line) for line in stream if line.endswith(b"\n"))
             stream.truncate(whole)
+
+    def rewind(self, offset: int) -> None:
+        """Drop what will be replayed, from the byte `offset` on."""
+        history = list(self._lines(_HISTORY, offset))
+        with self.path.open("ab") as stream:
+            stream.truncate(min(offset, stream.tell()))
+            stream.writelines(history)

@@ -1,154 +1,168 @@
-"""The training loop."""
+"""The training loop.
+
+A checkpoint shows a run before the validation that may follow its step. So one that was cut short
+by `stop_at_step` goes on as if it had never been, and a resumed run repeats that validation.
+"""
 
 import hashlib
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from meshrun.data.prepared import PreparedData
-from meshrun.engines.interface import Batch, Clock, Engine, State
+from meshrun.engines.interface import Batch, State
 from meshrun.models import building
-from meshrun.models.derived import DerivedModel
-from meshrun.models.frozen import trunk_and_head
-from meshrun.models.initial import initial_value
 from meshrun.threads import prefetched
-from meshrun.training.batches import Epoch
-from meshrun.training.features import Features
-from meshrun.training.placement import Placement
-from meshrun.training.program import ClassifierProgram
+from meshrun.training.checkpoints import Checkpoint
+from meshrun.training.member import Stopped
 from meshrun.training.recorder import Recorder
-from meshrun.training.run_folder import RunFolder
-from meshrun.training.schedule import rate_factor
+from meshrun.training.roll_call import RollCall
+from meshrun.training.saver import Saver
 from meshrun.training.scoring import Scorer
-from meshrun.training.validation import BestEpoch, balanced_weights, validate
+from meshrun.training.setup import Setup
+from meshrun.training.validation import BestEpoch, validate
+
+_START = {"step": 0, "epoch": 1, "sums": [0, 0, 0], "best": [0, {}], "speed": {}}
 
 
-class Trainer:
-    def __init__(
-        self,
-        engine: Engine,
-        folder: RunFolder,
-        data: PreparedData,
-        features: Path | None = None,
-        pretrained: Path | None = None,
-    ) -> None:
-        """`features` is a folder to cache a frozen trunk's in, and `pretrained` an .npz file."""
-        self._engine, self._folder = engine, folder
-        self._plan = folder.read_plan()
-        self._config = config = folder.read_record()["experiment"]
-        self._pretrained = np.load(pretrained) if pretrained else {}
-        self._examples, self._validation = data.split("train"), data.split("validation")
-        self._steps_per_epoch = (
-            len(self._examples.labels) * config["repeat"] // self._plan.batch_size
+class Trainer(Setup):
+    def train(self, checkpoint: Path | None = None) -> None:
+        saved = Checkpoint(checkpoint) if checkpoint else None
+        standing: dict[str, Any] = saved.standing if saved else _START
+        began, sums = self._begin(saved, standing), standing["sums"]
+        best, keeps_best = self._best, self._config["keep"] == "best"
+        last_epoch = math.ceil(self._last_step / self._steps_per_epoch)
+        for number in range(standing["epoch"], last_epoch + 1):
+            self._recorder.begin_epoch(number, began, sums)
+            step = self._train_epoch(number, standing["step"])
+            standing = self._standing(number, step)
+            scores = self._recorder.end_epoch() | self._validate(standing)
+            self._events.append("epoch", epoch=number, step=step, **scores)
+            improved = best.improved(number, scores)
+            if number == last_epoch or best.is_long_past(number):
+                break
+            if improved and keeps_best:
+                self._kept = self._placement.kept(self._state)
+            began, sums = time.perf_counter(), _START["sums"]
+
+        self._placement.check(self._state)
+        self._save(standing)
+        self._saver.wait()
+        if self._member.host:
+            return
+        weights = self._weights("kept" if keeps_best and not improved else "weights")
+        self._keep(weights)
+        self._events.append(
+            "trained",
+            steps=step,
+            epochs=number,
+            stopped_early=step % self._steps_per_epoch == 0 and best.is_long_past(number),
+            kept_epoch=best.number if keeps_best else number,
+            validation_accuracy=(best.scores if keeps_best else scores)["validation_accuracy"],
+            **standing["speed"],
+            weights_sha256=weights_sha256(weights),
+            peak_device_memory_bytes=self._engine.peak_memory(),
         )
-        total = self._steps_per_epoch * config["epochs"]
-        self._last_step = min(total, config["stop_at_step"] or total)
-        self._build = partial(building.build, config["model"], data.image_shape, len(data.classes))
-        rewrites = engine.rewrites if config["rewrites"] else None
-        self._trunk: list[keras.Variable] = []
-        model = self._build()
-        if features and config["model"].get("freeze") and not config["augment"]:
-            model = self._head_on_features(model, features)
-        self._model = DerivedModel(
-            model, rewrites, engine.mean_over_replicas, engine.fused, config["augment"]
-        )
-        self._class_weights = None
-        if config["class_weight"]:
-            self._class_weights = balanced_weights(self._examples.labels, len(data.classes))
-        self._program = ClassifierProgram(
-            self._model, config["optimizer"], config["label_smoothing"], self._class_weights
-        )
 
-    def _head_on_features(self, model: keras.Model, cache: Path) -> keras.Model:
-        if not (parts := trunk_and_head(model)):
-            return model
-        trunk, head = parts
-        settings = {key: self._config[key] for key in ("engine", "accelerator", "matmul_precision")}
-        settings["code"] = self._folder.read_record().get("code")
-        features = Features(self._engine, self._plan, trunk, self._start_of, settings, cache)
-        splits = [self._examples, self._validation]
-        self._examples, self._validation = features.of(splits, self._folder.events)
-        self._trunk = trunk.weights
-        return head
-
-    def _placed(self) -> tuple[Placement, State, Batch, Clock]:
-        """The initial state and the first step's inputs, on the devices."""
-        placement = Placement(self._engine, self._plan, self._model, self._plan.optimizer_slots)
-        state = placement.place(self._initial_value)
-        epoch = self._epoch(1)
-        batch, clock = self._inputs(epoch, 1)
-        placement.check_batch(batch, epoch.batch(1))
-        return placement, state, batch, clock
-
-    def train(self) -> None:
-        engine, plan, events = self._engine, self._plan, self._folder.events
-        placement, state, batch, clock = self._placed()
-
+    def _begin(self, saved: Checkpoint | None, standing: Mapping[str, Any]) -> float:
+        """Place and compile. Returns when compiling began."""
+        engine, plan, config, member = self._engine, self._plan, self._config, self._member
+        self._placement, self._state, batch, clock = self._placed(saved)
         started = time.perf_counter()
-        step_function = engine.compile_step(self._program, state, batch, clock)
-        scorer = Scorer(engine, plan, self._model, state, self._validation.images)
-        events.append(
+        self._step = engine.compile_step(self._program, self._state, batch, clock)
+        self._scorer = Scorer(engine, plan, self._model, self._state, self._validation.images)
+        self._events.append(
             "compiled",
             compile_seconds=time.perf_counter() - started,
             devices=plan.devices,
-            processes=self._config["processes"],
+            processes=plan.processes,
             last_step=self._last_step,
             device_names=engine.device_names,
+            tags={"hosts": "; ".join(member.names)[:5000]} if self._in_parts else {},
         )
-        self._before_training(state, batch)
-
-        recorder = Recorder(
-            engine, events, plan.batch_size, self._config["log_every"], self._last_step
+        self._before_training(self._state, batch)
+        self._recorder = Recorder(
+            engine, self._events, plan.batch_size, config["log_every"], self._last_step, member.tick
         )
-        best = BestEpoch(self._config["monitor"], self._config["early_stopping"])
-        weights = None
-        for number in range(1, math.ceil(self._last_step / self._steps_per_epoch) + 1):
-            recorder.begin_epoch(number, started if number == 1 else time.perf_counter())
-            epoch = self._epoch(number)
-            steps = range(epoch.steps.start, min(epoch.steps.stop, self._last_step + 1))
-            inputs = recorder.watching(prefetched(partial(self._inputs, epoch), steps))
-            for step, (batch, clock) in zip(steps, inputs, strict=True):
-                state, figures = step_function(state, batch, clock)
-                recorder.add(step, self._learning_rate(step), figures)
-                if step == 1:
-                    self._after_first_step(state, scorer)
-            scores = recorder.end_epoch() | self._validate(scorer, state, steps[-1])
-            events.append("epoch", epoch=number, step=steps[-1], **scores)
-            if best.improved(number, scores) or self._config["keep"] == "last":
-                kept, accuracy = number, scores["validation_accuracy"]
-                if self._config["keep"] == "best":
-                    weights = {path: x.copy() for path, x in placement.weights(state).items()}
-            if best.is_long_past(number):
-                break
+        self._roll_call = RollCall(engine, plan, member, self._recorder, self._events)
+        self._saver = Saver(self._folder, member, plan.processes, standing["step"])
+        self._best = BestEpoch(config["monitor"], config["early_stopping"])
+        self._best.number, self._best.scores = standing["best"]
+        self._kept = self._placement.kept(saved) if saved else []
+        self._earlier_speed = standing["speed"]
+        return started
 
-        placement.check(state)
-        weights = weights or placement.weights(state)
-        weights |= {variable.path: self._start_of(variable) for variable in self._trunk}
-        self._keep(weights)
-        events.append(
-            "trained",
-            steps=steps[-1],
-            epochs=number,
-            kept_epoch=kept,
-            validation_accuracy=accuracy,
-            images_per_second=recorder.meter.steady_rate,
-            train_seconds=recorder.meter.seconds,
-            data_wait_share=recorder.meter.waiting_share,
-            weights_sha256=weights_sha256(weights),
-            peak_device_memory_bytes=engine.peak_memory(),
-        )
+    def _train_epoch(self, number: int, done: int) -> int:
+        """Its steps after the step `done`. Returns its last."""
+        epoch, every = self._epoch(number), self._config["checkpoint_every"]
+        steps = range(done + 1, min(epoch.steps.stop, self._last_step + 1))
+        inputs = self._recorder.watching(prefetched(partial(self._inputs, epoch), steps))
+        for step, (batch, clock) in zip(steps, inputs, strict=True):
+            self._state, figures = self._step(self._state, batch, clock)
+            self._recorder.add(step, self._learning_rate(step), figures)
+            if step == 1:
+                self._after_first_step(self._state, self._scorer)
+            self._saver.raise_failure()
+            if self._roll_call.says_stop():
+                self._stop(self._standing(number, step))
+            self._roll_call.time_hosts(step)
+            if every and step % every == 0:
+                self._save(self._standing(number, step))
+        return steps.stop - 1
 
-    # The next four are where `Probe` looks into a run.
+    def _validate(self, standing: Mapping[str, Any]) -> dict[str, float]:
+        def outputs() -> Iterator[NDArray[Any]]:
+            self._member.rest()
+            for logits in self._scorer.outputs(self._state):
+                self._member.tick()
+                if self._roll_call.says_stop():
+                    self._stop(standing)
+                yield logits
+            self._member.rest()
 
-    def _initial_value(self, variable: keras.Variable) -> NDArray[Any]:
-        return self._start_of(variable)
+        smoothing, labels = self._config["label_smoothing"], self._validation.labels
+        return validate(outputs(), labels, smoothing, self._class_weights, standing["step"])
+
+    def _standing(self, number: int, step: int) -> dict[str, Any]:
+        """All of a checkpoint but its arrays."""
+        sums = self._recorder.drain()
+        return {
+            "step": step,
+            "epoch": number,
+            "examples_of_epoch": sums[0] * self._plan.batch_size,
+            "sums": sums,
+            "best": [self._best.number, self._best.scores],
+            "speed": self._recorder.meter.figures(self._earlier_speed),
+            "events_bytes": self._events.path.stat().st_size,
+        }
+
+    def _save(self, standing: Mapping[str, Any]) -> None:
+        if self._saver.lacks(standing["step"]):
+            self._member.rest()
+            self._saver.wait()
+            self._saver.save(standing, self._placement.pieces(self._state) + self._kept)
+
+    def _stop(self, standing: Mapping[str, Any]) -> None:
+        self._save(standing)
+        self._saver.wait()
+        raise Stopped(standing["step"])
+
+    def _weights(self, kind: str) -> dict[str, NDArray[Any]]:
+        """From the last checkpoint, which has every host's shards."""
+        saved = self._saver.last()
+        return {
+            v.path: np.asarray(saved[name])
+            if (name := f"{kind}/{v.path}") in saved
+            else self._start_of(v)
+            for v in (*self._model.trainable, *self._model.non_trainable, *self._trunk)
+        }
+
+    # The next three are where `Probe` looks into a run.
 
     def _before_training(self, state: State, batch: Batch) -> None:
         pass
@@ -158,32 +172,6 @@ class Trainer:
 
     def _keep(self, weights: Mapping[str, NDArray[Any]]) -> None:
         building.save(self._build(), weights, self._folder.model)
-
-    def _start_of(self, variable: keras.Variable) -> NDArray[Any]:
-        if variable.path in self._pretrained:
-            return np.asarray(self._pretrained[variable.path])
-        return initial_value(variable, self._config["seed"])
-
-    def _validate(self, scorer: Scorer, state: State, step: int) -> dict[str, float]:
-        smoothing, labels = self._config["label_smoothing"], self._validation.labels
-        return validate(scorer.outputs(state), labels, smoothing, self._class_weights, step)
-
-    def _epoch(self, number: int) -> Epoch:
-        seed, repeat = self._config["seed"], self._config["repeat"]
-        return Epoch(self._examples, self._plan.batch_size, seed, number, repeat)
-
-    def _learning_rate(self, step: int) -> float:
-        config = self._config
-        factor = rate_factor(config["schedule"], step - 1, self._steps_per_epoch, config["epochs"])
-        return float(config["optimizer"]["learning_rate"] * factor)
-
-    def _inputs(self, epoch: Epoch, step: int) -> tuple[Batch, Clock]:
-        feed = self._engine.feed
-        clock = np.array(step - 1, "int32"), np.array(self._learning_rate(step), "float32")
-        return (
-            Batch._make(feed(field, self._plan.batch_spec) for field in epoch.batch(step)),
-            Clock._make(feed(field, []) for field in clock),
-        )
 
 
 def weights_sha256(weights: Mapping[str, NDArray[Any]]) -> str:

@@ -1,5 +1,7 @@
 """Throughput from the moments at which steps end."""
 
+from collections.abc import Mapping
+
 
 class Meter:
     """Counts only time spent training: not compiling, nor the pauses between epochs."""
@@ -11,7 +13,15 @@ class Meter:
         self._warm_up = 0.0
         self._lap = (0, 0.0)
         self.seconds = 0.0
-        self._waited = 0.0
+        self.waited = 0.0
+
+    def figures(self, earlier: Mapping[str, float]) -> dict[str, float]:
+        """Of a run that had the figures `earlier` when it was resumed. Rates are from since."""
+        seconds = {"train_seconds": earlier.get("train_seconds", 0) + self.seconds}
+        if earlier and self._steps < 2:
+            return {**earlier, **seconds}
+        rates = {"images_per_second": self.steady_rate, "data_wait_share": self.waiting_share}
+        return rates | seconds
 
     def resume(self, now: float) -> None:
         self._last = now
@@ -20,7 +30,7 @@ class Meter:
         """`fetching` is when the loop asked for the step's batch, and when it got it."""
         if self._steps:
             # The loop runs ahead, so its wait costs nothing until the step before has ended.
-            self._waited += max(0, fetching[1] - max(fetching[0], self._last))
+            self.waited += max(0, fetching[1] - max(fetching[0], self._last))
         self.seconds += now - self._last
         self._last = now
         self._steps += 1
@@ -35,7 +45,7 @@ class Meter:
     @property
     def waiting_share(self) -> float:
         """Of the time after the first step, the part in which the devices had no batch."""
-        return self._waited / (self.seconds - self._warm_up) if self._steps > 1 else 0.0
+        return self.waited / (self.seconds - self._warm_up) if self._steps > 1 else 0.0
 
     @property
     def steady_rate(self) -> float:

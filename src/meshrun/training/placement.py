@@ -1,17 +1,18 @@
-"""Put state on the devices as the plan says, and check that it got there."""
+"""Put state on the devices as the plan says, check that it got there, and copy it back."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import keras
 import numpy as np
-from numpy.typing import NDArray
 
 from meshrun.engines.interface import Array, Batch, Engine, State
 from meshrun.errors import MeshrunError
+from meshrun.lazy import Lazy, Part, Value, bounded, shape_of
 from meshrun.models.derived import DerivedModel
 from meshrun.sharding import tiles
 from meshrun.sharding.plan import Plan, format_shape
+from meshrun.training.checkpoints import Checkpoint, Piece
 
 
 class Placement:
@@ -21,17 +22,31 @@ class Placement:
         self._planned = {variable.path: variable for variable in plan.variables}
         slot_owners = [variable for variable in model.trainable for _ in range(slots)]
         self._variables = State(model.trainable, model.non_trainable, slot_owners)
-
-    def place(self, value_of: Callable[[keras.Variable], NDArray[Any]]) -> State:
-        """One variable at a time, so the host never holds the model. Slots start at zero."""
-
-        def zeros(variable: keras.Variable) -> NDArray[Any]:
-            return np.zeros(variable.shape, variable.dtype)
-
-        state = State._make(
-            [self._engine.place(make(v), self._planned[v.path].spec) for v in variables]
-            for variables, make in zip(self._variables, (value_of, value_of, zeros), strict=True)
+        self._names = State(  # as in a checkpoint
+            [f"weights/{variable.path}" for variable in model.trainable],
+            [f"weights/{variable.path}" for variable in model.non_trainable],
+            [f"slots/{variable.path}/{at}" for variable in model.trainable for at in range(slots)],
         )
+
+    def place(
+        self, value_of: Callable[[keras.Variable], Value], saved: Checkpoint | None = None
+    ) -> State:
+        """One variable at a time, so the host never holds the model. New slots are zero."""
+
+        def start(kind: str, variable: keras.Variable, name: str) -> Value:
+            # A run on cached features saves none of the frozen layers.
+            if saved and (name in saved or kind != "non_trainable"):
+                return saved[name]
+            if kind == "slots":
+                zeros = partial(np.zeros, dtype=variable.dtype)
+                return Lazy(tuple(variable.shape), lambda part: zeros(shape_of(part)))
+            return value_of(variable)
+
+        state = State([], [], [])
+        for kind, variables, names in zip(State._fields, self._variables, self._names, strict=True):
+            for variable, name in zip(variables, names, strict=True):
+                value, spec = start(kind, variable, name), self._planned[variable.path].spec
+                getattr(state, kind).append(self._engine.place(value, spec))
         self.check(state)
         return state
 
@@ -44,20 +59,18 @@ class Placement:
     def check_batch(self, fed: Batch, source: Batch) -> None:
         """Each device must hold its own examples, and their labels."""
         for name, array, value in zip(Batch._fields, fed, source, strict=True):
-            parts = [
-                value[part] for part in tiles.slices(self._plan, self._plan.batch_spec, value.shape)
-            ]
+            cuts = tiles.slices(self._plan, self._plan.batch_spec, value.shape)
+            parts = [value[cuts[device]] for device in self._engine.held]
             shards = self._shards(f"the batch's {name}", array, list(parts[0].shape))
-            for device, shard, part in zip(self._engine.device_names, shards, parts, strict=True):
+            for device, shard, part in zip(self._engine.held, shards, parts, strict=True):
                 if not np.array_equal(self._engine.fetch(shard), part):
-                    raise MeshrunError(f"{device} holds other {name} than the plan gives it.")
+                    where = self._engine.device_names[device]
+                    raise MeshrunError(f"{where} holds other {name} than the plan gives it.")
 
     def _shards(self, name: str, array: Array, planned: list[int]) -> list[Array]:
-        shards = self._engine.shards(array)
-        if len(shards) != self._plan.devices:
-            raise MeshrunError(
-                f"{name} lies on {len(shards)} of the plan's {self._plan.devices} devices."
-            )
+        shards, wanted = self._engine.shards(array), self._plan.devices // self._plan.processes
+        if len(shards) != wanted:
+            raise MeshrunError(f"{name} lies on {len(shards)} of the plan's {wanted} devices.")
         for found in (list(shard.shape) for shard in shards):
             if found != planned:
                 raise MeshrunError(
@@ -66,7 +79,47 @@ class Placement:
                 )
         return shards
 
-    def weights(self, state: State) -> dict[str, NDArray[Any]]:
+    def pieces(self, state: State) -> list[Piece]:
+        """Copies of what this process is to save."""
+        return [
+            piece
+            for kind in zip(self._variables, self._names, state, strict=True)
+            for variable, name, array in zip(*kind, strict=True)
+            for piece in self._pieces_of(variable, name, array)
+        ]
+
+    def kept(self, source: State | Checkpoint) -> list[Piece]:
+        """This process's part of the best weights: from a state, or as a checkpoint has them."""
         variables = self._variables.trainable + self._variables.non_trainable
-        arrays = state.trainable + state.non_trainable
-        return {v.path: self._engine.fetch(a) for v, a in zip(variables, arrays, strict=True)}
+        named = {f"kept/{variable.path}": variable for variable in variables}
+        if isinstance(source, Checkpoint):
+            return [
+                Piece(name, tuple(variable.shape), part, source[name][part])
+                for name, variable in named.items()
+                if name in source
+                for part in self._ours(variable).values()
+            ]
+        arrays = source.trainable + source.non_trainable
+        return [
+            piece
+            for (name, variable), array in zip(named.items(), arrays, strict=True)
+            for piece in self._pieces_of(variable, name, array)
+        ]
+
+    def _pieces_of(self, variable: keras.Variable, name: str, array: Array) -> Iterator[Piece]:
+        shards = [array] if self._plan.processes == 1 else self._engine.shards(array)
+        for at, part in self._ours(variable).items():
+            yield Piece(name, tuple(variable.shape), part, self._engine.fetch(shards[at]).copy())
+
+    def _ours(self, variable: keras.Variable) -> dict[int, Part]:
+        """The shards of which this process has the first copy, by their place among its devices."""
+        if self._plan.processes == 1:
+            return {0: bounded((), variable.shape)}
+        spec = self._planned[variable.path].spec
+        firsts = {devices[0] for devices in tiles.holders(self._plan, spec)}
+        parts = tiles.slices(self._plan, spec, variable.shape)
+        return {
+            at: bounded(parts[device], variable.shape)
+            for at, device in enumerate(self._engine.held)
+            if device in firsts
+        }

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from meshrun import randomness
 from meshrun.engines.interface import Array, Batch, State
-from meshrun.files import atomic
+from meshrun.files import atomic, remove
 from meshrun.training.loop import Trainer
 from meshrun.training.run_folder import FORMAT
 from meshrun.training.scoring import Scorer
@@ -33,7 +33,7 @@ class Probe(Trainer):
         self._notes: dict[str, NDArray[Any]] = {}
 
     def _initial_value(self, variable: keras.Variable) -> NDArray[Any]:
-        value = super()._initial_value(variable)
+        value = np.asarray(super()._initial_value(variable))
         if not (self._nudge and variable.trainable):
             return value
         key = randomness.key(self._nudge, "nudge", variable.path)
@@ -74,6 +74,7 @@ class Probe(Trainer):
             self._notes[f"change:{variable.path}"] = _sample(change)
         with atomic(self._folder.probe) as draft:
             np.savez(draft, allow_pickle=False, version=FORMAT, **self._notes)
+        remove(self._folder.checkpoints)
 
 
 def _signature(x: Array) -> Array:

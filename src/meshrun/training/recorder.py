@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -26,9 +26,15 @@ def diverged(what: str, value: float, step: int) -> MeshrunError:
 
 class Recorder:
     def __init__(
-        self, engine: Engine, events: EventLog, batch_size: int, log_every: int, last_step: int
+        self,
+        engine: Engine,
+        events: EventLog,
+        batch_size: int,
+        log_every: int,
+        last_step: int,
+        on_step: Callable[[], None] = lambda: None,
     ) -> None:
-        self._engine, self._events = engine, events
+        self._engine, self._events, self._on_step = engine, events, on_step
         self._log_every, self._last_step = log_every, last_step
         self._thread = ThreadPoolExecutor(1, "recorder")
         self._pending: deque[Future[None]] = deque()
@@ -37,10 +43,11 @@ class Recorder:
         self._batch_size = batch_size
         self.meter = Meter(batch_size)
 
-    def begin_epoch(self, number: int, began: float) -> None:
-        """The first epoch `began` before it was compiled."""
+    def begin_epoch(self, number: int, began: float, sums: Sequence[float] = (0, 0, 0)) -> None:
+        """The first epoch `began` before it was compiled. One that is resumed has `sums`."""
         self._rates = DeviceRates(self._batch_size / len(self._engine.device_names), began)
-        self._epoch, self._steps, self._loss, self._accuracy = number, 0, 0.0, 0.0
+        self._epoch, (self._steps, self._loss, self._accuracy) = number, sums
+        self._steps_before = self._steps
         self.meter.resume(time.perf_counter())
 
     def watching(self, batches: Iterator[T]) -> Iterator[T]:
@@ -57,6 +64,11 @@ class Recorder:
         )
         self._wait_until(STEPS_IN_FLIGHT)
 
+    def drain(self) -> list[float]:
+        """Wait for every step. Returns the epoch's steps, and its sums of loss and accuracy."""
+        self._wait_until(0)
+        return [self._steps, self._loss, self._accuracy]
+
     def end_epoch(self) -> dict[str, float]:
         self._wait_until(0)
         return {
@@ -72,6 +84,7 @@ class Recorder:
         self, step: int, learning_rate: float, figures: Array, fetching: tuple[float, float]
     ) -> None:
         loss, accuracy = map(float, self._engine.fetch(figures))
+        self._on_step()
         if self._diverged:
             return
         self.meter.step_ended(now := time.perf_counter(), fetching)
@@ -82,7 +95,8 @@ class Recorder:
             raise diverged("the loss", loss, step)
         if step == 1 or step % self._log_every == 0 or step == self._last_step:
             line["throughput"] = self.meter.lap()
-            line |= self._rates.lap(line["throughput"] / self._batch_size, self._steps + 1, now)
+            done = int(self._steps - self._steps_before) + 1
+            line |= self._rates.lap(line["throughput"] / self._batch_size, done, now)
         self._events.append("step", **line, accuracy=accuracy)
         self._steps += 1
         self._loss += loss

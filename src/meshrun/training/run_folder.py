@@ -18,7 +18,7 @@ class RunFolder:
 
     @property
     def record(self) -> Path:
-        """What was asked for, and on what: written once, before the first step."""
+        """What was asked for, and on what: written before the first step, and on resuming."""
         return self.path / "run.json"
 
     @property
@@ -56,8 +56,15 @@ class RunFolder:
         return self.path / "mlflow.json"
 
     @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
     def worker_log(self) -> Path:
-        return self.path / "worker.log"
+        return self.log_of(0)
+
+    def log_of(self, host: int) -> Path:
+        return self.path / (f"worker-{host}.log" if host else "worker.log")
 
     def read_record(self) -> dict[str, Any]:
         return read_json(self.record, FORMAT)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshrun.engines.interface import Array, Engine, State
+from meshrun.lazy import Lazy, Part
 from meshrun.models.derived import DerivedModel
 from meshrun.sharding.plan import Layout
 from meshrun.threads import prefetched
@@ -30,9 +31,15 @@ class Scorer:
         )
 
     def _batch(self, start: int) -> Array:
-        images = self._images[start : start + self._layout.batch_size]
-        padding = [(0, self._layout.batch_size - len(images))] + [(0, 0)] * (images.ndim - 1)
-        return self._engine.feed(np.pad(images, padding), self._layout.batch_spec)
+        def read(part: Part) -> NDArray[Any]:
+            images = self._images[start + part[0].start : start + part[0].stop]
+            missing = part[0].stop - part[0].start - len(images)
+            return np.pad(images, [(0, missing)] + [(0, 0)] * (images.ndim - 1))
+
+        size, spec = self._layout.batch_size, self._layout.batch_spec
+        if self._layout.processes == 1:
+            return self._engine.feed(read((slice(0, size),)), spec)
+        return self._engine.feed(Lazy((size, *self._images[:1].shape[1:]), read), spec)
 
     def outputs(self, state: State) -> Iterator[NDArray[Any]]:
         """The model's outputs, a batch at a time, without the padding."""

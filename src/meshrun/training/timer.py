@@ -11,11 +11,11 @@ from functools import lru_cache
 
 from meshrun.engines.interface import Array, Batch, Clock
 from meshrun.threads import prefetched
-from meshrun.training.loop import Trainer
 from meshrun.training.recorder import STEPS_IN_FLIGHT
+from meshrun.training.setup import Setup
 
 
-class Timer(Trainer):
+class Timer(Setup):
     def serve(self, address: str) -> None:
         _, self._state, self._first_batch, self._first_clock = self._placed()
         self._epochs, self._done = lru_cache(2)(self._epoch), 0

@@ -51,16 +51,17 @@ def validate(
 class BestEpoch:
     def __init__(self, monitor: str, patience: int | None) -> None:
         self._monitor, self._patience = monitor, patience
-        self._rank = (math.inf, math.inf)
-        self.number = 0
+        self.number, self.scores = 0, dict[str, float]()
 
     def improved(self, number: int, scores: Mapping[str, float]) -> bool:
+        if not self.scores or self._rank(scores) < self._rank(self.scores):
+            self.number, self.scores = number, dict(scores)
+        return self.number == number
+
+    def _rank(self, scores: Mapping[str, float]) -> tuple[float, float]:
         """On a few examples accuracies often tie, and then the loss decides."""
         by_accuracy = self._monitor == "validation_accuracy"
-        rank = (-scores["validation_accuracy"] * by_accuracy, scores["validation_loss"])
-        if rank < self._rank:
-            self._rank, self.number = rank, number
-        return self.number == number
+        return -scores["validation_accuracy"] * by_accuracy, scores["validation_loss"]
 
     def is_long_past(self, number: int) -> bool:
         return self._patience is not None and number - self.number >= self._patience

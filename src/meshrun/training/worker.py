@@ -3,11 +3,13 @@
 Frameworks are imported only once the request has said which devices they are to take.
 """
 
+import fcntl
 import json
 import os
 import sys
+import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -18,11 +20,14 @@ import numpy as np
 
 from meshrun import engines
 from meshrun.data.prepared import PreparedData
-from meshrun.engines.interface import Engine, Options
+from meshrun.engines.interface import Cluster, Engine, Options
 from meshrun.errors import InputError, MeshrunError
 from meshrun.files import write_json
 from meshrun.models import own
+from meshrun.privacy import scrub
 from meshrun.sharding.plan import Layout
+from meshrun.training.board import Attempt, Board, is_disk_full
+from meshrun.training.member import Member, Stopped
 from meshrun.training.run_folder import RunFolder
 
 # Keras and the frameworks import these whenever they are installed. That costs seconds and
@@ -58,32 +63,33 @@ def describe(model: dict[str, Any], image_shape: list[int], classes: int) -> dic
     return building.describe(model, image_shape, classes)
 
 
-def train(features: str, pretrained: str | None, **where: str) -> None:
+def train(features: str, pretrained: str | None, checkpoint: str | None, **where: Any) -> None:
     opened = _open(**where)
     from meshrun.training.loop import Trainer
 
-    Trainer(*opened, Path(features), Path(pretrained) if pretrained else None).train()
+    trainer = Trainer(*opened, Path(features), _path(pretrained), where["member"])
+    trainer.train(opened[1].checkpoints / checkpoint if checkpoint else None)
 
 
-def probe(features: str, pretrained: str | None, nudge: int, **where: str) -> None:
+def probe(features: str, pretrained: str | None, nudge: int, **where: Any) -> None:
     opened = _open(**where)
     from meshrun.training.probe import Probe
 
-    Probe(*opened, Path(features), Path(pretrained) if pretrained else None, nudge=nudge).train()
+    Probe(*opened, Path(features), _path(pretrained), where["member"], nudge=nudge).train()
 
 
-def time_steps(features: str, pretrained: str | None, socket: str, **where: str) -> None:
+def time_steps(features: str, pretrained: str | None, socket: str, **where: Any) -> None:
     opened = _open(**where)
     from meshrun.training.timer import Timer
 
-    Timer(*opened, Path(features), Path(pretrained) if pretrained else None).serve(socket)
+    Timer(*opened, Path(features), _path(pretrained)).serve(socket)
 
 
-def evaluate(**where: str) -> dict[str, float]:
+def evaluate(features: str, pretrained: str | None, **where: Any) -> dict[str, float]:
     opened = _open(**where)
     from meshrun.training import evaluation
 
-    return evaluation.evaluate(*opened)
+    return evaluation.evaluate(*opened, where["member"].host)
 
 
 def predict(
@@ -100,11 +106,22 @@ def predict(
             stream.write(batch.astype(np.float32).tobytes())
 
 
-def _open(run: str, data: str, cache: str) -> tuple[Engine, RunFolder, PreparedData]:
+def _path(text: str | None) -> Path | None:
+    return Path(text) if text else None
+
+
+def _open(
+    run: str, data: str, cache: str, member: Member | None = None, addresses: Sequence[str] = ()
+) -> tuple[Engine, RunFolder, PreparedData]:
     folder = RunFolder(Path(run))
     config = folder.read_record()["experiment"]
     options = Options(Path(cache, config["engine"]), config.get("matmul_precision") == "highest")
+    if member and len(addresses) > 1:
+        cluster = Cluster(member.host, list(addresses), config["stall_seconds"])
+        options = options._replace(cluster=cluster)
     engine = engines.start(config["engine"], folder.read_plan(), options)
+    if member:
+        member.listen_for_signals()  # again: an engine may have taken them
     return engine, folder, PreparedData.open(Path(data))
 
 
@@ -122,19 +139,45 @@ def main(request_path: str, reply_path: str) -> None:
     request = json.loads(Path(request_path).read_bytes())
     sys.meta_path.insert(0, _Refusal(os.environ["KERAS_BACKEND"], bool(request["code"])))
     own.folder = request["code"] and Path(request["code"])
+    if not (crew := request.get("crew")):
+        return write_json(Path(reply_path), _answer(request))
+
+    board, member = (
+        Board(Path(request["arguments"]["run"])),
+        Member(crew["host"], crew["attempt"], crew["names"]),
+    )
+    member.listen_for_signals()
+    member.report_to(Attempt(board, crew["attempt"]), crew["beacon"] and tuple(crew["beacon"]))
+    with board.writer_lock.open("a") as lock:
+        if member.host == 0:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        reply = _answer(request, member=member, addresses=crew["addresses"])
+        member.rest()
+        sys.stdout.flush()
+        for stream in (1, 2):  # an engine would call the others' end a fatal error
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        board.post(Path(reply_path), reply)
+        threading.Event().wait()  # to leave before the others would look like a fault to them
+
+
+def _answer(request: dict[str, Any], **more: Any) -> dict[str, Any]:
     try:
-        reply = {"result": _JOBS[request["job"]](**request["arguments"])}
+        return {"result": _JOBS[request["job"]](**request["arguments"], **more)}
+    except Stopped as stopped:
+        return {"stopped": stopped.step}
     except MeshrunError as error:
-        reply = {"error": str(error), "exit_status": error.exit_status}
+        return {"error": scrub(str(error)), "exit_status": error.exit_status}
     except (Exception, SystemExit) as error:
         traceback.print_exc()
-        reply = {"error": f"{type(error).__name__}: {error}", "unexpected": True}
+        told = scrub(f"{type(error).__name__}: {error}")
+        if is_disk_full(error):
+            return {"error": told, "disk_full": True}
         mistake = own.explain(error)
         if own.folder and request["job"] == "describe":  # it runs nothing but the user's model
             mistake = mistake or f"model: {type(error).__name__}: {own.plain(error)}"
         if mistake:
-            reply = {"error": mistake, "exit_status": InputError.exit_status}
-    write_json(Path(reply_path), reply)
+            return {"error": scrub(mistake), "exit_status": InputError.exit_status}
+        return {"error": told, "unexpected": True}
 
 
 if __name__ == "__main__":

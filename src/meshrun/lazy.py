@@ -1,0 +1,36 @@
+"""An array of which a host makes only the parts that its devices hold."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Part = tuple[slice, ...]
+
+
+def bounded(part: Part, shape: Sequence[int]) -> Part:
+    """With a start and a stop for every dimension."""
+    cuts = [cut or slice(None) for cut, _ in zip_longest(part, shape)]
+    return tuple(slice(*cut.indices(n)[:2]) for cut, n in zip(cuts, shape, strict=True))
+
+
+def shape_of(part: Part) -> tuple[int, ...]:
+    return tuple(cut.stop - cut.start for cut in part)
+
+
+@dataclass(frozen=True)
+class Lazy:
+    shape: tuple[int, ...]
+    read: Callable[[Part], NDArray[Any]]
+
+    def __getitem__(self, part: Part) -> NDArray[Any]:
+        return self.read(bounded(part, self.shape))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self[()], dtype)
+
+
+Value = NDArray[Any] | Lazy

@@ -1,0 +1,57 @@
+"""`meshrun join`: one command on each host of a run."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from meshrun.config.overrides import Overrides
+from meshrun.config.workspace import Workspace
+from meshrun.data.sources.source import Profile
+from meshrun.errors import InputError
+from meshrun.launch import agent
+from meshrun.launch.station import own_address
+from meshrun.models.code import digests
+from meshrun.pipeline import hosts, whole
+from meshrun.pipeline.data import pinned, prepare
+from meshrun.pipeline.detection import detect_hardware
+from meshrun.pipeline.job import load
+from meshrun.pipeline.planning import checked_plan
+from meshrun.pipeline.pretrained import fetch_weights
+from meshrun.pipeline.resuming import is_finished
+from meshrun.progress import log
+from meshrun.training.run_folder import RunFolder
+
+
+def join(
+    experiment: str,
+    out: Path | str,
+    host: int,
+    overrides: Overrides = None,
+    *,
+    address: str | None = None,
+    workspace: Workspace | None = None,
+) -> dict[str, Any] | None:
+    """Host 0 starts or resumes the run, and returns its result. The others return None."""
+    job = load(experiment, overrides, workspace).varied({"launcher": "join"})
+    folder, config = RunFolder(Path(out).absolute()), job.config
+    if not 0 <= host < config.processes:
+        raise InputError(
+            f"--host: should be from 0 to {config.processes - 1}, since processes is "
+            f"{config.processes}; got {host}. Set processes to the number of hosts."
+        )
+    if address:
+        os.environ["MESHRUN_ADDRESS"] = address
+    address = own_address()
+    if host == 0:
+        return whole.run_job(job, folder.path, resume=folder.record.exists())
+    if folder.record.exists() and is_finished(folder, config):
+        log.info("The run in %s has finished already.", folder.path)
+        return None
+    job = job.knowing(Profile.of(data := prepare(job.dataset)))
+    pretrained = fetch_weights(job, checked_plan(job, detect_hardware()))
+    with pinned(job.workspace, data) as kept:
+        python = config.python_for(config.engine)
+        site = hosts.site_of(job.workspace, folder.path, python, kept, pretrained)
+        site = hosts.with_facts(site, config.model_dump(mode="json"), digests(job.code()))
+        agent.serve(site, host, address)
+    return None

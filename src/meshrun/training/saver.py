@@ -1,0 +1,53 @@
+"""Write checkpoints in a thread, while training goes on."""
+
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from meshrun.files import flush_to_disk
+from meshrun.training import checkpoints
+from meshrun.training.checkpoints import Checkpoint, Piece
+from meshrun.training.member import Member
+from meshrun.training.run_folder import RunFolder
+
+
+class Saver:
+    def __init__(self, folder: RunFolder, member: Member, hosts: int, step: int) -> None:
+        """`step` is that of the checkpoint which the run starts from, or 0."""
+        self._folder, self._member, self._hosts, self._step = folder, member, hosts, step
+        self._thread = ThreadPoolExecutor(1, "saver")
+        self._writing: Future[None] | None = None
+
+    def lacks(self, step: int) -> bool:
+        return step != self._step
+
+    def save(self, standing: Mapping[str, Any], pieces: list[Piece]) -> None:
+        """Call `wait` before `pieces` are copied, so that memory holds one copy at a time."""
+        self._step = standing["step"]
+        self._writing = self._thread.submit(self._write, standing, pieces)
+
+    def raise_failure(self) -> None:
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        if writing := self._writing:
+            self._writing = None
+            writing.result()
+
+    def last(self) -> Checkpoint:
+        """For host 0, which is the one to commit it."""
+        self.wait()
+        return Checkpoint(checkpoints.path_of(self._folder.checkpoints, self._step))
+
+    def _write(self, standing: Mapping[str, Any], pieces: list[Piece]) -> None:
+        draft = self._folder.checkpoints / f".draft-{self._member.attempt}-{standing['step']}"
+        checkpoints.write_shards(draft, self._member.host, pieces)
+        if self._member.host:
+            return
+        wanted = {checkpoints.index_of(draft, host) for host in range(self._hosts)}
+        while not wanted <= set(draft.iterdir()):  # NFS would remember that a name was missing
+            time.sleep(0.02)
+        flush_to_disk(self._folder.events.path)
+        checkpoints.commit(draft, self._hosts, standing)
