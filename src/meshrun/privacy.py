@@ -35,6 +35,12 @@ def redact(text: str) -> str:
     return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", text)
 
 
+def has_credential(text: str) -> bool:
+    """Whether a URL in `text` has a password, or is signed."""
+    signed = r"://\S*[?&][\w-]*(sig|signature|token|key|secret|password|credential)="
+    return bool(re.search(rf"://[^/\s]*:[^/\s]*@|{signed}", text, re.IGNORECASE))
+
+
 def secrets() -> list[str]:
     """The credentials in the environment, longest first."""
     found = set()

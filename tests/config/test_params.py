@@ -42,6 +42,12 @@ def mistake(*arguments):
         ("sharding=[{mach: a, spec: []}]", ["sharding.0.mach", "Did you mean 'match'"]),
         ("sharding=[{match: a, spec: [1]}]", ["sharding.0.spec", "an axis"]),
         ("sharding=zero", ["sharding", "fsdp"]),
+        ("processes=0", ["processes", "greater than or equal to 1"]),
+        ("launcher=ssh", ["launcher", "'slurm'"]),
+        ("slurm.partiton=a", ["slurm.partiton", "Did you mean 'partition'"]),
+        ('slurm.options={comment: "a\\nrm x"}', ["slurm.options.comment"]),
+        ("slurm.options={--gres: a}", ["slurm.options", "without their dashes"]),
+        ("stall_seconds=1", ["stall_seconds", "3"]),
         ("epochs.x=1", ["epochs is not a map"]),
         ("epochs", ["should be KEY=VALUE"]),
         ("mesh={data", ["the value of mesh", "broken YAML"]),
@@ -148,3 +154,12 @@ def test_the_reference_has_every_key():
         for key in section.model_fields
     }
     assert {word for word in {*keys, *kinds, *MODELS} if f"`{word}`" not in reference} == set()
+
+
+@pytest.mark.parametrize("url", ["https://me:hunter22@hub/w", "https://hub/w?v=1&sig=hunter22"])
+def test_a_credential_that_a_run_would_record_is_refused_and_not_repeated(bare, url):
+    message = mistake("mnist", {"model": {"name": "own:build", "mirrors": [url]}})
+    assert "model has a URL with a credential" in message
+    assert "hunter22" not in message
+    (bare.root / "own.py").touch()
+    meshrun.load("mnist", {"model": {"name": "own:build", "mirrors": ["https://hub:80/w?v=1"]}})

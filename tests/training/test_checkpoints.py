@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import meshrun
+from meshrun.models import building
+from meshrun.models.initial import initial_value
 from meshrun.pipeline.recovery import newest_good
 from meshrun.training import checkpoints
 from meshrun.training.checkpoints import Checkpoint, Piece
@@ -108,3 +110,10 @@ def test_the_loop_goes_on_from_each_checkpoint_as_if_unbroken(
         assert saved.standing["step"] == step
         RunFolder(run).events.rewind(saved.standing["events_bytes"])
         assert story(train_here(job, data, run, checkpoint=saved.path)) == expected
+
+
+def test_a_host_draws_its_part_of_the_initial_weights_without_the_rest(mesh_of_eight):
+    for variable in building.build({"name": "sharded_cnn"}, (12, 12, 1), 3).weights:
+        part = tuple(slice(length // 3, length) for length in variable.shape)
+        whole = initial_value(variable, 5)
+        np.testing.assert_array_equal(initial_value(variable, 5, part), whole[part])

@@ -75,3 +75,17 @@ def test_rate_is_smoothed_and_global_rate_counts_from_the_start():
     assert rates.lap(1, steps_done=20, now=160) == {"rate": 128, "global_rate": 16}
     second = rates.lap(10, steps_done=40, now=162)
     assert second == pytest.approx({"rate": 0.6 * 1280 + 0.4 * 128, "global_rate": 5120 / 162})
+
+
+def test_a_host_reads_only_its_rows_of_a_batch():
+    class Images:
+        shape, read = (12, 2), 0
+
+        def __getitem__(self, rows):
+            self.read += len(rows)
+            return np.stack([rows, -rows], 1)
+
+    epoch = Epoch(Split(images := Images(), np.arange(12)), 6, seed=0, number=1)
+    ours = epoch.batch(2, lazy=True).images[(slice(4, 6),)]
+    assert images.read == 2
+    np.testing.assert_array_equal(ours, epoch.batch(2).images[4:6])

@@ -20,6 +20,7 @@ from meshrun.config.section import (
 )
 from meshrun.config.slurm import Slurm
 from meshrun.errors import unknown
+from meshrun.privacy import has_credential
 
 MAX_DEVICES = 4096
 MAX_PROCESSES = 1024
@@ -253,6 +254,12 @@ class Experiment(Section):
             raise ValueError("give batch_size or batch_size_per_device, not both")
         if self.launcher == "slurm" and self.slurm and self.processes % (self.slurm.nodes or 1):
             raise ValueError("slurm.nodes should divide processes: every node runs as many")
+        for key, value in self.model_dump().items():
+            if has_credential(str(value)):
+                raise ValueError(
+                    f"{key} has a URL with a credential, which every run would record. "
+                    "Have your code read it from an environment variable"
+                )
         for axis in self.batch_axes:
             if axis not in self.mesh:
                 raise ValueError(f"batch_axes: {unknown('mesh axis', axis, self.mesh)[:-1]}")
