@@ -1,6 +1,7 @@
 """Runs that are killed, stopped and moved, with real processes."""
 
 import functools
+import json
 import re
 import shutil
 import signal
@@ -25,6 +26,15 @@ from tests.workspaces import all_gone, descendants, events, read, wait_for
 
 pytestmark = pytest.mark.heavy
 SHORT = "stop_at_step=200"
+CHATTY = """\
+import os, warnings
+from keras import Input, Sequential, layers
+
+def build(input_shape, num_classes):
+    print("token", os.environ.get("HUB_TOKEN"), "from https://me:hunter22@hub/x?sig=s3cr3t")
+    warnings.warn("old ways", DeprecationWarning)
+    return Sequential([Input(input_shape), layers.Flatten(), layers.Dense(num_classes)])
+"""
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +113,9 @@ def test_a_run_goes_on_from_engine_to_engine_and_mesh_to_mesh(shell, unbroken):
         ("resume.3.processes", "2"),
         ("resume.4.devices", "3"),
     }
+    assert len(curve(shell.mlflow(), run.info.run_id, "train_loss")) == 1
     result = read(folder / "result.json")
+    assert run.data.metrics["validation_accuracy"] == result["validation_accuracy"]
     assert run.data.tags["weights_sha256"] == result["weights_sha256"]
     assert run.data.metrics["test_accuracy"] == result["test_accuracy"]
 
@@ -138,7 +150,16 @@ def test_a_damaged_checkpoint_is_passed_over_with_a_warning(shell, stopped, unbr
     assert f"step-{newest:08} is damaged: shards-0.bin has a wrong checksum" in told
     assert events(folder, "resumed")[0]["step"] == good
     assert_as_if_unbroken(shell, folder, unbroken())
+    before = (folder / "events.jsonl").read_bytes()
     assert "has finished already" in shell.run(*train(folder), "--resume").stderr
+    assert (folder / "events.jsonl").read_bytes() == before
+
+
+def test_a_run_from_before_checkpoints_is_not_started_over(shell, stopped, tmp_path):
+    record = read(stopped / "run.json")
+    del record["asked"]
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    assert "had no checkpoints" in shell.run(*train(tmp_path), "--resume", status=2).stderr
 
 
 def test_a_batch_for_each_device_keeps_the_global_batch(shell, unbroken):
@@ -150,11 +171,14 @@ def test_a_batch_for_each_device_keeps_the_global_batch(shell, unbroken):
 
 
 def test_a_second_command_on_one_folder_is_refused_and_restarts_run_out(shell):
-    folder = shell.root / "doomed"
-    with shell.start(*train(folder, "epochs=999", "restarts=1")) as process:
+    folder, model = shell.root / "doomed", shell.root / "edited.py"
+    model.write_text(CHATTY)
+    command = train(folder, "model=edited:build", "epochs=999", "restarts=1")
+    with shell.start(*command) as process:
         wait_for_checkpoint(folder, process)
-        assert "in use by a run" in shell.run(*train(folder), "--resume", status=2).stderr
-        assert "holds another run" in shell.run(*train(folder), status=2).stderr
+        assert "in use by a run" in shell.run(*command, "--resume", status=2).stderr
+        assert "holds another run" in shell.run(*command, status=2).stderr
+        model.write_text("raise SystemExit('a restart must use the code that the run began with')")
         workers(process)[0].kill()
         (resumed,) = wait_for(lambda: events(folder, "resumed"))
         wait_for_checkpoint(folder, process, after=resumed["step"])
@@ -202,14 +226,7 @@ def test_two_runs_start_at_once_in_a_new_workspace(new_workspace):
 
 
 def test_a_log_is_plain_and_no_credential_is_kept(shell):
-    (shell.root / "chatty.py").write_text(
-        "import os, warnings, keras\n"
-        "def build(input_shape, num_classes):\n"
-        "    print('token', os.environ['HUB_TOKEN'], 'from https://me:hunter22@hub/x?sig=s3cr3t')\n"
-        "    warnings.warn('old ways', DeprecationWarning)\n"
-        "    layers = [keras.Input(input_shape), keras.layers.Flatten()]\n"
-        "    return keras.Sequential([*layers, keras.layers.Dense(num_classes)])\n"
-    )
+    (shell.root / "chatty.py").write_text(CHATTY)
     folder = shell.root / "logged"
     how = ["model=chatty:build", "processes=2", "devices=2", "log_every=50", SHORT]
     done = shell.run(*train(folder, *how), HUB_TOKEN="abcdef123456")

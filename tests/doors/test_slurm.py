@@ -1,6 +1,7 @@
 """`launcher: slurm`, on a Slurm that these tests start."""
 
 import json
+import os
 import signal
 
 import pytest
@@ -74,13 +75,22 @@ def test_a_job_in_the_queue_does_not_outlive_its_command(shell):
     wait_for(lambda: not queue(shell), 60)
 
 
-def test_a_job_that_is_refused_or_cancelled_fails_the_run_with_slurms_reason(shell):
+def test_a_job_that_is_refused_fails_the_run_with_slurms_reason(shell):
     refused = shell.inside(*train("refused", *ON_SLURM, "slurm.partition=nowhere"))
     assert "nvalid partition" in shell.run(*refused, status=2).stderr
 
+
+def test_a_job_that_loses_a_task_is_replaced_and_one_that_is_cancelled_is_not(shell):
     folder = shell.root / "cancelled"
-    with shell.start(*shell.inside(*train(folder, *ON_SLURM, "epochs=999"))) as process:
+    command = train(folder, *ON_SLURM, "epochs=999", "stall_seconds=4")
+    with shell.start(*shell.inside(*command)) as process:
         wait_for_checkpoint(folder, process)
-        shell.run(*shell.inside("scancel", *queue(shell)))
+        (first,) = queue(shell)
+        listing = shell.run(*shell.inside("scontrol", "listpids", f"{first}.0")).stdout
+        (task,) = (row[0] for row in map(str.split, listing.splitlines()) if row[-1] == "1")
+        os.kill(int(task), signal.SIGKILL)
+        second = wait_for(lambda: set(queue(shell)) - {first})
+        assert f"job {first} runs without host 1" in shell.background_log.read_text()
+        shell.run(*shell.inside("scancel", *second))
         assert process.wait() == 1
     assert "ended as CANCELLED" in events(folder, "status")[-1]["reason"]

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from meshrun.errors import InputError, MeshrunError, Terminated
 from meshrun.launch.crew import JOIN_SECONDS
 from meshrun.launch.station import Site, Station
-from meshrun.launch.watchdog import UNHURRIED_SECONDS, Clock, Sign
+from meshrun.launch.watchdog import Clock, Sign
 from meshrun.progress import log
 from meshrun.training.board import Board, read_note
 from meshrun.training.member import STOP_SIGNALS
@@ -47,7 +47,7 @@ def _wait_for_lead(board: Board) -> dict[str, Any]:
         if waited > JOIN_SECONDS:
             raise MeshrunError(
                 f"host 0 did not start a run in {board.run} in {JOIN_SECONDS // 60} minutes. "
-                "That folder must be on a file system that all hosts share."
+                "See what it has printed. That folder must be on a file system that all share."
             )
         if waited > 3 and not told:
             told = True
@@ -70,10 +70,9 @@ def _follow(board: Board, station: Station, stall: float, signals: list[int]) ->
         time.sleep(_LOOK_SECONDS)
 
     station.ask_to_stop()
-    deadline = time.monotonic() + max(stall, UNHURRIED_SECONDS)
     # Its own worker may be done while host 0 still writes, so it waits for the order to change.
     saving = station.can_save
-    while saving and read_note(board.order) == order and time.monotonic() < deadline:
+    while saving and read_note(board.order) == order and signal.SIGINT not in signals[1:]:
         if pulse.silence(read_note(board.lead) or None, clock.now()) > 3:
             break
         station.follow(order)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from meshrun.errors import InputError, MeshrunError
 from meshrun.files import remove
 from meshrun.launch.station import Station
-from meshrun.launch.watchdog import UNHURRIED_SECONDS, Clock, HostLost, Watchdog
+from meshrun.launch.watchdog import Clock, HostLost, Watchdog
 from meshrun.progress import log
 from meshrun.training.board import Attempt, Board, read_note, write_pulse
 
@@ -158,15 +158,9 @@ class Crew:
         if not (watchdog.has_trained or self._has_steps_since_pulse(watchdog)):
             return
         log.info("Stopping, with a checkpoint. A second signal stops at once.")
-        deadline = time.monotonic() + max(self._stall, UNHURRIED_SECONDS)
-
-        def until_deadline() -> None:
-            if time.monotonic() > deadline:
-                raise HostLost("the workers took too long.")
-
         try:
             attempt.stop.touch()
-            if step := self._follow(watchdog, until_deadline)[0].get("stopped"):
+            if step := self._follow(watchdog, lambda: None)[0].get("stopped"):
                 log.info("Saved step %s. --resume goes on from there.", f"{step:,}")
         except (MeshrunError, OSError) as error:
             log.warning("No checkpoint was made: %s", error)

@@ -61,8 +61,14 @@ def parameters(
 
 
 class SlurmJob:
-    def __init__(self, folder: Path, asked: dict[str, Any], task: Callable[[int], None]) -> None:
-        """`task` is called on each node with its host's number, and must be one that pickles."""
+    def __init__(
+        self, folder: Path, asked: dict[str, Any], task: Callable[[int], None], patience: float
+    ) -> None:
+        """`task` is called on each node with its host's number, and must be one that pickles.
+
+        A job may run for `patience` seconds with a host missing.
+        """
+        self._patience, self._running_from = patience, 0.0
         self._folder, self._asked, self._task = folder, asked, task
         self._stack, self._id = ExitStack(), ""
         self._state, self._asked_at, self._idle_jobs = "", 0.0, 0
@@ -70,7 +76,7 @@ class SlurmJob:
     def muster(self, missing: list[int], seconds: float) -> None:
         """Have a job in the queue, for as long as that takes."""
         if seconds < 0.05:  # a new attempt, so the last job was good for something
-            self._idle_jobs = 0
+            self._idle_jobs, self._running_from = 0, 0.0
         if not self._id:
             return self._submit()
         if time.monotonic() - self._asked_at < _ASK_SECONDS:
@@ -79,8 +85,16 @@ class SlurmJob:
         if state != self._state:
             why = f" ({reason})" * (reason not in ("", "None"))
             log.info("Slurm job %s: %s%s.", self._id, state.lower().replace("_", " "), why)
+        if state != "RUNNING" or self._state != "RUNNING":
+            self._running_from = seconds
         self._state = state
-        if state in _WORTH_ANOTHER and self._idle_jobs < _MOST_IDLE_JOBS:
+        if seconds - self._running_from > self._patience:
+            lack = f"Slurm job {self._id} runs without host {', '.join(map(str, missing))}"
+            if self._idle_jobs >= _MOST_IDLE_JOBS:
+                raise MeshrunError(f"{lack}. Its tasks' output is in {self._folder}.")
+            log.warning("%s, and is replaced.", lack)
+            self._submit()
+        elif state in _WORTH_ANOTHER and self._idle_jobs < _MOST_IDLE_JOBS:
             self._submit()
         elif state in _WORTH_ANOTHER | _FINAL:
             logs = sorted(self._folder.glob(f"{self._id}_*_log.out"))

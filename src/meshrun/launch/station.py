@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from meshrun.errors import InputError
+from meshrun.files import sha256_of
 from meshrun.launch.local import started_worker
 from meshrun.launch.memory import MemoryPeak
 from meshrun.training.board import Attempt, Board, read_note
@@ -49,6 +50,13 @@ def name_of(host: int, hello: dict[str, Any]) -> str:
 def _free_ports(address: str) -> list[int]:
     with socket.create_server((address, 0)) as one, socket.create_server((address, 0)) as other:
         return [one.getsockname()[1], other.getsockname()[1]]
+
+
+def _unedited(workspace: Path, digests: dict[str, str]) -> bool:
+    try:
+        return all(sha256_of(workspace / name) == digest for name, digest in digests.items())
+    except OSError:
+        return False
 
 
 class Station:
@@ -125,7 +133,8 @@ class Station:
             "beacon": [hosts[0]["address"], hosts[0]["ports"][1]] if apart else None,
         }
         # A builder may read files that lie beside it. What it built needs only the run's copy.
-        code = folder.code if order["job"] == "evaluate" else site.workspace
+        beside = order["job"] != "evaluate" and _unedited(site.workspace, record.get("code", {}))
+        code = site.workspace if beside else folder.code
         request = {
             "job": order["job"],
             "arguments": site.paths | order["arguments"],

@@ -57,8 +57,8 @@ class Watchdog:
         self._clock, self._trouble_since = Clock(), float("inf")
         self._pulses: list[dict[str, Any]] = [{} for _ in hosts]
         self._beats, self._reached = [Sign(0) for _ in hosts], [Sign(0, 0) for _ in hosts]
-        self._progress: Sign | None = None
-        self._slowest = 0.0
+        self._progress: Sign | None = None  # since all have been steady
+        self._any_progress, self._slowest = Sign(0), 0.0
 
     def name(self, host: int) -> str:
         return name_of(host, self._hosts[host])
@@ -128,15 +128,17 @@ class Watchdog:
         """All may live and none move, as when a device or a collective hangs."""
         if self._progress:
             self._slowest = max(self._slowest, self._progress.longest)
-        if not all(pulse.get("steady") for pulse in self._pulses):
+        ticks = [pulse.get("ticks", 0) for pulse in self._pulses]
+        seconds = self._any_progress.silence(ticks, now) if any(ticks) else 0  # else compiling
+        limit = 10 * max(self._stall, UNHURRIED_SECONDS, self._slowest)
+        if all(pulse.get("steady") for pulse in self._pulses):
+            self._progress = self._progress or Sign(now)
+            seconds = self._progress.silence(ticks, now)
+            if self._slowest:  # until a step has been timed, there is no telling
+                limit = max(self._stall, 10 * self._slowest)
+        else:
             self._progress = None
-            return
-        ticks = [pulse["ticks"] for pulse in self._pulses]
-        self._progress = self._progress or Sign(now)
-        seconds = self._progress.silence(ticks, now)
-        # Until a step has been timed, there is no telling how long one takes.
-        least = self._stall if self._slowest else max(self._stall, 10 * UNHURRIED_SECONDS)
-        if seconds > max(least, 10 * self._slowest):
+        if seconds > limit:
             self._check_network(cut_off, _SETTLING_SECONDS)
             last = self.name(ticks.index(min(ticks)))
             who = f"{last} is furthest behind, and no host" if len(set(ticks)) > 1 else "no host"

@@ -10,6 +10,7 @@ from meshrun.config.grid import NAMED, Vary, format_settings
 from meshrun.config.overrides import Overrides
 from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError, MeshrunError
+from meshrun.files import remove
 from meshrun.pipeline.data import prepare
 from meshrun.pipeline.detection import detect_hardware
 from meshrun.pipeline.family import Family
@@ -66,6 +67,7 @@ class Comparison:
             with self._family.child(variant.name, variant.job, data, resolved) as run:
                 run.train()
                 run.evaluate()
+                remove(run.folder.checkpoints)  # nothing resumes a variant
         except Exception as error:  # whatever it was, the others may still work
             status = "skipped" if run is None and isinstance(error, InputError) else "failed"
             reason = self._grid.job.without_origin(reason_for(error))

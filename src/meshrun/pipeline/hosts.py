@@ -64,7 +64,7 @@ def crew_of(site: Site) -> Iterator[Crew]:
     record, board = RunFolder(site.run).read_record(), Board(site.run)
     config = record["experiment"]
     launcher, processes = config.get("launcher", "local"), config["processes"]
-    muster = waiting_to_join()
+    muster, stall = waiting_to_join(), config.get("stall_seconds", 60)
     with ExitStack() as stack:
         if launcher == "local":
             stations = [Station(site, host, LOOPBACK) for host in range(processes)]
@@ -78,10 +78,9 @@ def crew_of(site: Site) -> Iterator[Crew]:
                 Slurm(**config["slurm"] or {}), record["experiment_name"], *where
             )
             task = partial(_slurm_task, site, record["asked"], record["code"], asked["nodes"])
-            job = slurm.SlurmJob(site.run / "slurm", asked, task)
+            job = slurm.SlurmJob(site.run / "slurm", asked, task, 5 * stall)
             stack.callback(job.close)
             muster = job.muster
-        stall = config.get("stall_seconds", 60)
         yield stack.enter_context(
             Crew(board, processes, stall, stations, muster, site.facts).assembled()
         )

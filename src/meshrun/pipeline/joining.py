@@ -17,7 +17,7 @@ from meshrun.pipeline.detection import detect_hardware
 from meshrun.pipeline.job import load
 from meshrun.pipeline.planning import checked_plan
 from meshrun.pipeline.pretrained import fetch_weights
-from meshrun.pipeline.resuming import is_finished
+from meshrun.pipeline.resuming import is_finished, resumed
 from meshrun.progress import log
 from meshrun.training.run_folder import RunFolder
 
@@ -47,6 +47,9 @@ def join(
     if folder.record.exists() and is_finished(folder, config):
         log.info("The run in %s has finished already.", folder.path)
         return None
+    if folder.record.exists() and (status := folder.events.last("status")):
+        if status["status"] != "RUNNING":
+            resumed(job, folder.path)  # host 0 would refuse it, and never lead
     job = job.knowing(Profile.of(data := prepare(job.dataset)))
     pretrained = fetch_weights(job, checked_plan(job, detect_hardware()))
     with pinned(job.workspace, data) as kept:

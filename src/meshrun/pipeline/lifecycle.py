@@ -1,7 +1,7 @@
 """A run is tracked while its folder is filled, and always ends with a status."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -34,9 +34,20 @@ def exclusively(path: Path, other: str) -> Iterator[None]:
 
 @contextmanager
 def tracked(
-    folder: RunFolder, delivery: Delivery, on_tracked: Callable[[str], None] | None = None
+    folder: RunFolder,
+    delivery: Delivery,
+    on_tracked: Callable[[str], None] | None = None,
+    *,
+    settled: bool = False,
 ) -> Iterator[None]:
-    """Deliver the folder's events during the block. It ends FINISHED, FAILED or KILLED."""
+    """Deliver the folder's events during the block. It ends FINISHED, FAILED or KILLED.
+
+    A run that is `settled` has nothing left to do, and keeps its status and its times.
+    """
+    if settled:
+        with closing(Courier(delivery, on_tracked)):
+            yield
+        return
     record = folder.read_record()
     with noted_as_open(folder, delivery):
         folder.events.mend()

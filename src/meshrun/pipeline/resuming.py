@@ -41,6 +41,7 @@ def unfinished_run(job: Job, tags: Mapping[str, str] = {}) -> Path | None:
         for folder, record in _runs(job.workspace)
         if record["experiment_name"] == job.name
         and _stands_alone(record)
+        and "asked" in record
         and tags.items() <= record["tags"].items()
     ]
     for _, folder in sorted(found, key=lambda pair: -pair[0]):
@@ -93,7 +94,9 @@ def resumed(job: Job, out: Path | str | None = None) -> Job:
         raise InputError(
             f"--resume: {path} belongs to a comparison or a retraining. Start that anew."
         )
-    had, asked = record["experiment"], record.get("asked", record["experiment"])
+    if "asked" not in record:
+        raise InputError(f"--resume: {path} was made by a meshrun that had no checkpoints.")
+    had, asked = record["experiment"], record["asked"]
     if record["experiment_name"] != job.name:
         raise refusal(path, [f"experiment: was {record['experiment_name']}, is {job.name}"])
     now, pins = job.config.model_dump(mode="json"), {"batch_size": had["batch_size"]}

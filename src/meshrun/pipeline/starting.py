@@ -66,7 +66,8 @@ def start_run(
                 _write(folder, record, plan, code)
         if "parent" not in record:
             resuming.remember_place(job.workspace, folder, record["id"])
-        with _tracked(job.workspace, store, folder, data, on_tracked, pretrained) as run:
+        settled = finished and (folder.events.last("status") or {})["status"] == "FINISHED"
+        with _tracked(job.workspace, store, folder, data, on_tracked, pretrained, settled) as run:
             run.resumes, run.finished = bool(job.resumes), finished
             yield run
 
@@ -120,11 +121,12 @@ def _tracked(
     data: PreparedData,
     on_tracked: Callable[[str], None] | None = None,
     pretrained: Path | None = None,
+    settled: bool = False,
 ) -> Iterator[Run]:
     delivery = Delivery(store, folder)
     try:
         with (
-            tracked(folder, delivery, on_tracked),
+            tracked(folder, delivery, on_tracked, settled=settled),
             pinned(workspace, data) as kept,
             ExitStack() as stack,
         ):

@@ -35,14 +35,13 @@ def noted_as_open(folder: RunFolder, delivery: Delivery) -> Iterator[None]:
 
 
 def tidy(workspace: Workspace, *, only_dead: bool = False) -> None:
-    """It raises nothing, and gives up at MLflow's first failure."""
-    try:
-        store = Store(workspace)
-        for note in sorted(workspace.state("open").glob("[!.]*.json")):
-            _tidy_one(store, note, only_dead)
-    except Exception as error:  # whatever MLflow, its database or the network raise
-        if only_dead:
-            log.warning("`meshrun sync` will have to tell MLflow of that: %s", explain(error))
+    """It raises nothing."""
+    for note in sorted(workspace.state("open").glob("[!.]*.json")):
+        try:
+            _tidy_one(Store(workspace), note, only_dead)
+        except Exception as error:  # whatever MLflow, its database or the network raise
+            if only_dead:
+                log.warning("`meshrun sync` will have to tell MLflow of that: %s", explain(error))
 
 
 def _tidy_one(store: Store, note: Path, only_dead: bool) -> None:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from meshrun.files import read_json, write_json
 from meshrun.progress import log
 from meshrun.tracking import translation, views
+from meshrun.tracking.points import new_points
 from meshrun.tracking.store import Store
 from meshrun.training.events import Event
 from meshrun.training.run_folder import FORMAT, RunFolder
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 _EVENTS_A_BATCH = 1000
-_REPLAYED = ("step", "epoch", "hosts")  # of which MLflow keeps the first for each step
 _ID_TAG, _NOTE = "meshrun_id", "mlflow.note.content"
 _CREATING = threading.Lock()  # a comparison and its variants are delivered side by side
 
@@ -85,12 +85,13 @@ class Delivery:
                 events = self._folder.events.since(self._receipt["offset"])
                 if not (batch := list(islice(events, _EVENTS_A_BATCH))):
                     return True
-                rewinds, resumes = self._rewinds, self._note_metrics([event for event, _ in batch])
+                rewinds = self._rewinds
+                self._note_metrics([event for event, _ in batch])
             self._send_metrics()
             self._send([event for event, _ in batch])
             with self._signing:
                 if rewinds == self._rewinds:
-                    self._sign(offset=batch[-1][1], resumes=resumes)
+                    self._sign(offset=batch[-1][1])
             self.batches_sent += 1
 
     @contextmanager
@@ -105,22 +106,15 @@ class Delivery:
                 self._receipt["offset"] = min(offset, self._receipt["offset"])
             yield
 
-    def _note_metrics(self, events: list[Event]) -> int:
-        """Returns how often the run had been resumed by the last of `events`."""
-        marks, resumes = dict(self._receipt.get("marks", {})), self._receipt.get("resumes", 0)
-        unsent = []
-        for event in events:
-            if (kind := event["event"]) == "resumed":
-                resumes = max(resumes, event["number"])
-            elif kind in _REPLAYED:
-                if event["step"] <= marks.get(kind, 0):
-                    continue
-                marks[kind] = event["step"]
-            stamp = round(event["time"] * 1000)
-            unsent += [(*each[:2], stamp, each[2]) for each in translation.metrics(event, resumes)]
-        if unsent:
+    def _note_metrics(self, events: list[Event]) -> None:
+        marks = dict(self._receipt.get("marks", {}))
+        unsent = [
+            (name, value, round(event["time"] * 1000), step)
+            for event in events
+            for name, value, step in new_points(event, marks)
+        ]
+        if unsent or marks != self._receipt.get("marks", {}):
             self._sign(marks=marks, unsent=unsent)
-        return int(resumes)
 
     def _send_metrics(self) -> None:
         if not (unsent := self._receipt.get("unsent")):

@@ -45,9 +45,6 @@ def metrics(event: Event, resumes: int = 0) -> Iterator[tuple[str, float, int]]:
             yield f"host_{host}/{name}", value, event["step"]
     for name, value in event.get("metrics", {}).items():
         yield name, value, event.get("round", 0)
-    if event["event"] == "trained" and event.get("kept_epoch", 0) < event.get("epochs", 0):
-        # MLflow shows a metric's last point, which should be the kept model's.
-        yield "validation_accuracy", event["validation_accuracy"], event["epochs"] + 1
     yield from _by_class(event.get("test_classes", {}), resumes)
     counter, names = _METRICS.get(event["event"], (None, []))
     for name in names:

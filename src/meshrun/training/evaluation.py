@@ -15,24 +15,26 @@ from meshrun.files import atomic
 from meshrun.models import building
 from meshrun.models.derived import DerivedModel
 from meshrun.sharding.plan import Layout, PlacedVariable
+from meshrun.training.member import Member
 from meshrun.training.run_folder import FORMAT, RunFolder
 from meshrun.training.scoring import Images, Scorer
 
 
 def evaluate(
-    engine: Engine, folder: RunFolder, data: PreparedData, host: int = 0
+    engine: Engine, folder: RunFolder, data: PreparedData, member: Member
 ) -> dict[str, float]:
     plan, test = folder.read_plan(), data.split("test")
     model, state = _placed(engine, folder.model, plan.variables)
 
     started = time.perf_counter()
-    batches = [
-        (probabilities.argmax(axis=1), probabilities.max(axis=1))
-        for probabilities in Scorer(engine, plan, model, state, test.images).outputs(state)
-    ]
+    batches = []
+    for probabilities in Scorer(engine, plan, model, state, test.images).outputs(state):
+        batches.append((probabilities.argmax(axis=1), probabilities.max(axis=1)))
+        member.tick()
+    member.rest()
     predicted, confidence = map(np.concatenate, zip(*batches, strict=True))
     seconds = time.perf_counter() - started
-    if host == 0:
+    if member.host == 0:
         with atomic(folder.predictions) as draft:
             np.savez(
                 draft, version=FORMAT, label=test.labels, predicted=predicted, confidence=confidence

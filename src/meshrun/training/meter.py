@@ -13,6 +13,7 @@ class Meter:
         self._warm_up = 0.0
         self._lap = (0, 0.0)
         self.seconds = 0.0
+        self.latest = 0.0  # the last step's seconds
         self.waited = 0.0
 
     def figures(self, earlier: Mapping[str, float]) -> dict[str, float]:
@@ -31,7 +32,8 @@ class Meter:
         if self._steps:
             # The loop runs ahead, so its wait costs nothing until the step before has ended.
             self.waited += max(0, fetching[1] - max(fetching[0], self._last))
-        self.seconds += now - self._last
+        self.latest = now - self._last
+        self.seconds += self.latest
         self._last = now
         self._steps += 1
         if self._steps == 1:

@@ -15,6 +15,7 @@ from meshrun.training.meter import DeviceRates, Meter
 T = TypeVar("T")
 # How far the loop may run ahead of the devices. It bounds the batches held in memory.
 STEPS_IN_FLIGHT = 8
+_SLOW_SECONDS = 0.5  # such steps need no queue, and a stop would have to wait for it
 
 
 def diverged(what: str, value: float, step: int) -> MeshrunError:
@@ -62,7 +63,7 @@ class Recorder:
         self._pending.append(
             self._thread.submit(self._record, step, learning_rate, figures, self._fetching)
         )
-        self._wait_until(STEPS_IN_FLIGHT)
+        self._wait_until(1 if self.meter.latest > _SLOW_SECONDS else STEPS_IN_FLIGHT)
 
     def drain(self) -> list[float]:
         """Wait for every step. Returns the epoch's steps, and its sums of loss and accuracy."""

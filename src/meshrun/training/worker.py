@@ -89,7 +89,7 @@ def evaluate(features: str, pretrained: str | None, **where: Any) -> dict[str, f
     opened = _open(**where)
     from meshrun.training import evaluation
 
-    return evaluation.evaluate(*opened, where["member"].host)
+    return evaluation.evaluate(*opened, where["member"])
 
 
 def predict(

@@ -1,0 +1,37 @@
+from meshrun.tracking.points import new_points
+
+
+def epoch(number, accuracy):
+    return {"event": "epoch", "epoch": number, "validation_accuracy": accuracy}
+
+
+def trained(epochs, accuracy):
+    return {"event": "trained", "epochs": epochs, "validation_accuracy": accuracy}
+
+
+def curve(*events, name="validation_accuracy"):
+    marks = {}
+    points = [point for event in events for point in new_points(event, marks)]
+    return [(step, value) for each, value, step in points if each == name]
+
+
+def test_a_replayed_step_keeps_its_first_value():
+    steps = [{"event": "step", "step": n, "loss": x} for n, x in [(1, 9), (2, 8), (2, 7), (3, 6)]]
+    assert curve(*steps, name="loss") == [(1, 9), (2, 8), (3, 6)]
+
+
+def test_the_curve_ends_with_the_kept_models_figure_once():
+    assert curve(epoch(1, 0.5), trained(1, 0.5)) == [(1, 0.5)]
+    ending = [epoch(2, 0.4), trained(2, 0.5)]
+    assert curve(epoch(1, 0.5), *ending, *ending) == [(1, 0.5), (2, 0.4), (3, 0.5)]
+
+
+def test_an_epoch_that_was_cut_short_has_one_point():
+    cut, whole = [epoch(1, 0.3), trained(1, 0.3)], [epoch(1, 0.5), epoch(2, 0.6), trained(2, 0.6)]
+    assert curve(*cut, *whole) == [(1, 0.3), (2, 0.6)]
+
+
+def test_a_long_run_sends_only_its_logged_steps():
+    steps = [{"event": "step", "step": n, "loss": 1} for n in (10_000, 10_001, 10_020)]
+    steps[-1]["throughput"] = 5
+    assert curve(*steps, name="loss") == [(10_000, 1), (10_020, 1)]
