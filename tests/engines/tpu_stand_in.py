@@ -25,7 +25,7 @@ def jax():
     jax.config.update = lambda name, value: (
         print("platform", value) if name == "jax_platforms" else update(name, value)
     )
-    return jax, "devices"
+    return jax, "local_devices"
 
 
 def tensorflow():

@@ -47,9 +47,9 @@ def join(
     if folder.record.exists() and is_finished(folder, config):
         log.info("The run in %s has finished already.", folder.path)
         return None
-    if folder.record.exists() and (status := folder.events.last("status")):
-        if status["status"] != "RUNNING":
-            resumed(job, folder.path)  # host 0 would refuse it, and never lead
+    status = folder.record.exists() and folder.events.last("status")
+    if status and status["status"] != "RUNNING":
+        resumed(job, folder.path)  # host 0 would refuse it, and never lead
     job = job.knowing(Profile.of(data := prepare(job.dataset)))
     pretrained = fetch_weights(job, checked_plan(job, detect_hardware()))
     with pinned(job.workspace, data) as kept:
