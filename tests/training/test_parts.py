@@ -1,3 +1,5 @@
+import resource
+
 import numpy as np
 import pytest
 
@@ -89,3 +91,16 @@ def test_a_host_reads_only_its_rows_of_a_batch():
     ours = epoch.batch(2, lazy=True).images[(slice(4, 6),)]
     assert images.read == 2
     np.testing.assert_array_equal(ours, epoch.batch(2).images[4:6])
+
+
+def test_an_event_that_only_half_fits_leaves_no_trace(tmp_path):
+    log, before = EventLog(tmp_path / "events.jsonl"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    log.append("step", step=1)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (log.path.stat().st_size + 9, before[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            log.append("step", step=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    log.append("step", step=3)
+    assert [event["step"] for event, _ in log.since(0)] == [1, 3]

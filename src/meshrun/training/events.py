@@ -20,8 +20,14 @@ class EventLog:
         line = json.dumps(
             {"event": event, **fields, "time": round(time.time(), 3)}, allow_nan=False
         )
-        with self.path.open("ab") as stream:
-            stream.write(line.encode() + b"\n")
+        with self.path.open("ab", buffering=0) as stream:
+            whole, rest = stream.tell(), line.encode() + b"\n"
+            try:
+                while rest:
+                    rest = rest[stream.write(rest) :]
+            except OSError:  # a full disk may take half of it, and later the next line
+                stream.truncate(whole)
+                raise
 
     def since(self, offset: int) -> Iterator[tuple[Event, int]]:
         """Each whole event after the byte `offset`, with the offset of the next."""

@@ -39,7 +39,7 @@ class Recorder:
         self._log_every, self._last_step = log_every, last_step
         self._thread = ThreadPoolExecutor(1, "recorder")
         self._pending: deque[Future[None]] = deque()
-        self._diverged = False
+        self._failed = False
         self._fetching = (0.0, 0.0)
         self._batch_size = batch_size
         self.meter = Meter(batch_size)
@@ -86,12 +86,12 @@ class Recorder:
     ) -> None:
         loss, accuracy = map(float, self._engine.fetch(figures))
         self._on_step()
-        if self._diverged:
+        if self._failed:
             return
+        self._failed = True  # until this step is written: no later one may leave it as a gap
         self.meter.step_ended(now := time.perf_counter(), fetching)
         line = {"step": step, "loss": loss, "epoch": self._epoch, "learning_rate": learning_rate}
         if not math.isfinite(loss):
-            self._diverged = True
             self._events.append("step", **line | {"loss": None})  # JSON has no NaN
             raise diverged("the loss", loss, step)
         if step == 1 or step % self._log_every == 0 or step == self._last_step:
@@ -99,6 +99,7 @@ class Recorder:
             done = int(self._steps - self._steps_before) + 1
             line |= self._rates.lap(line["throughput"] / self._batch_size, done, now)
         self._events.append("step", **line, accuracy=accuracy)
+        self._failed = False
         self._steps += 1
         self._loss += loss
         self._accuracy += accuracy
