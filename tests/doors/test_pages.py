@@ -85,12 +85,15 @@ def test_mlflow_shows_a_comparison_with_no_set_up(seen, tmp_path):
     page.screenshot(path=tmp_path / "charts.png")
 
     page.goto(seen.compared["mlflow_url"])
-    page.get_by_role("link", name="Table", exact=True).click()
+    with page.expect_popup() as opened:
+        page.get_by_role("link", name="Table", exact=True).click()
+    table = opened.value
     for name in NAMES:
-        expect(page.get_by_role("link", name=name, exact=True)).to_be_visible()
+        expect(table.get_by_role("link", name=name, exact=True)).to_be_visible()
     for name in ("devices", "validation_accuracy", "images_per_second"):
-        expect(page.get_by_role("columnheader", name=name).first).to_be_visible()
-    page.screenshot(path=tmp_path / "table.png")
+        expect(table.get_by_role("columnheader", name=name).first).to_be_visible()
+    table.screenshot(path=tmp_path / "table.png")
+    table.close()
 
     page.goto(seen.compared["mlflow_url"].replace("?", "/artifacts/report.html?"))
     expect(page.frame_locator("iframe").get_by_text("What differs")).to_be_visible()

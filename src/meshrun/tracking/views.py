@@ -40,7 +40,7 @@ def comparison_view(record: Mapping[str, Any], run_id: str, parameters: Sequence
     ]
     columns = [f"params.`{name}`" for name in parameters] + [f"metrics.`{m}`" for m in _METRICS]
     widths = {"attributes.`Run Name`": 330} | {
-        name: 30 + 7 * len(name.split("`")[1]) for name in columns
+        name: 30 + 7 * max(10, len(name.split("`")[1])) for name in columns
     }
     state = {
         "searchFilter": f"tags.mlflow.parentRunId = '{run_id}'",
