@@ -1,6 +1,7 @@
 """Memory and MLflow's speed at 460,000 steps of a tiny model, beside 4,600. Linux only."""
 
 import json
+import os
 import statistics
 import subprocess
 import time
@@ -39,7 +40,7 @@ def train(root: Path, epochs: int) -> dict[str, Any]:
     with (root / "result").open("w") as result, (root / "log").open("w") as log:
         process = subprocess.Popen(command, cwd=root, stdout=result, stderr=log)
         while process.poll() is None:
-            (now := MemoryPeak()).sample(process.pid)
+            (now := MemoryPeak()).sample(os.getpid())
             memory.append((time.time(), now.bytes))
             time.sleep(1)
     if process.returncode:
