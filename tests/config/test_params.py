@@ -163,3 +163,10 @@ def test_a_credential_that_a_run_would_record_is_refused_and_not_repeated(bare, 
     assert "hunter22" not in message
     (bare.root / "own.py").touch()
     meshrun.load("mnist", {"model": {"name": "own:build", "mirrors": ["https://hub:80/w?v=1"]}})
+
+
+def test_slurms_names_and_sizes_may_be_numbers(bare):
+    slurm = meshrun.load(
+        "mnist", ["slurm={account: 123, mem: 4000, options: {hold: true}}"]
+    ).config.slurm
+    assert (slurm.account, slurm.mem, slurm.options["hold"] is True) == ("123", "4000", True)

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
 from meshrun.config.section import Count, Section
 
@@ -20,7 +20,7 @@ def _an_option(name: str) -> str:
     return name
 
 
-Line = Annotated[str, AfterValidator(_one_line)]
+Line = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_one_line)]
 
 
 class Slurm(Section):
