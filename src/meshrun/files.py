@@ -61,6 +61,16 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
+def is_locked(path: Path) -> bool:
+    """Whether a process holds the lock file at `path`. It is not created."""
+    try:
+        with path.open("rb") as stream:
+            fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def link_or_copy(source: str | Path, target: str | Path) -> None:
     """Share a file's storage where the file system can. Only for files never edited in place."""
     try:

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from meshrun.cli import models, retraining, studies
-from meshrun.cli.options import Experiment, Json, Set
+from meshrun.cli.options import RUN, Experiment, Json, Set
 from meshrun.cli.terminal import describe_result, show, show_with_links
 from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError, Terminated
@@ -257,15 +257,17 @@ def up(
 
 @app.command()
 def sync(
-    folders: Annotated[
-        list[Path] | None, Argument(metavar="[RUN_DIR]...", help="By default, all of runs/.")
+    runs: Annotated[
+        list[str] | None, Argument(metavar="[RUN]...", help=f"{RUN} By default, all of runs/.")
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Deliver the runs that MLflow missed, and close those whose process died."""
     from meshrun.runs.cleanup import sync
+    from meshrun.runs.references import resolve_folder
 
-    delivered = sync(Workspace.find(), folders or [])
+    workspace = Workspace.find()
+    delivered = sync(workspace, [resolve_folder(run, workspace) for run in runs or []])
     text = "\n".join(f"Delivered {each['run_dir']}" for each in delivered)
     show({"delivered": delivered}, text or "There was nothing to deliver.", as_json=as_json)
 

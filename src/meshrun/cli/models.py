@@ -5,12 +5,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from meshrun.cli.options import Json
+from meshrun.cli.options import RUN, Json
 from meshrun.cli.terminal import show
 
-Model = Annotated[
-    str, Argument(metavar="RUN_DIR|MODEL_URI", help="Such as runs/NAME, or runs:/RUN_ID/model.")
-]
+Run = Annotated[str, Argument(metavar="RUN", help=RUN)]
 Engine = Annotated[
     str | None,
     Option(metavar="NAME", help="By default the one that trained it, or else any installed one."),
@@ -19,7 +17,7 @@ Python = Annotated[str | None, Option(metavar="PATH", help="Run it in another en
 
 
 def predict(
-    model: Model,
+    model: Run,
     paths: Annotated[list[str], Argument(metavar="FILE...", help="Images, folders or archives.")],
     engine: Engine = None,
     python: Python = None,
@@ -38,7 +36,7 @@ def predict(
 
 
 def evaluate(
-    model: Model,
+    model: Run,
     dataset: Annotated[
         str, Option(metavar="NAME|PATH", help="A name under `datasets` in params.yaml, or a path.")
     ],
@@ -68,7 +66,7 @@ def evaluate(
 
 
 def export(
-    model: Model,
+    model: Run,
     out: Annotated[Path, Option(metavar="DIR", help="A new or an empty folder.")],
     as_json: Json = False,
 ) -> None:
@@ -80,13 +78,11 @@ def export(
     show(result, text, as_json=as_json)
 
 
-def restore(
-    run_id: Annotated[str, Argument(help="The run's id in MLflow.")], as_json: Json = False
-) -> None:
+def restore(run: Run, as_json: Json = False) -> None:
     """Get a run's exact data from DVC, and add it and the run's parameters to params.yaml."""
     from meshrun.workflows.restore import restore
 
-    result = restore(run_id)
+    result = restore(run)
     text = (
         f"The run's data is in {result['data']['path']}.\n"
         f"params.yaml now has it and the run's parameters. To train it again:\n"

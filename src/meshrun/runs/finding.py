@@ -1,5 +1,6 @@
 """The run folders of a workspace."""
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -24,10 +25,12 @@ def remember_location(workspace: Workspace, folder: RunFolder, identity: str) ->
 
 def run_folders(workspace: Workspace) -> set[Path]:
     """Those in runs/, and those that `--out` put elsewhere; but no study's children."""
-    elsewhere = (link.readlink() for link in workspace.state("elsewhere").glob("*"))
-    return {
-        path for path in (*workspace.runs.glob("*"), *elsewhere) if (path / "run.json").is_file()
-    }
+    elsewhere = (link.readlink() for link in workspace.home.glob(".meshrun/elsewhere/*"))
+    return {path for path in (*workspace.runs.glob("*"), *elsewhere) if is_run(path)}
+
+
+def is_run(path: Path) -> bool:
+    return os.path.isfile(f"{path}/run.json")  # noqa: PTH113 - it never raises, and is faster
 
 
 def with_records(paths: Iterable[Path]) -> list[tuple[RunFolder, Record]]:

@@ -13,6 +13,7 @@ from meshrun.launch import relay
 from meshrun.privacy import scrub
 from meshrun.progress import log
 from meshrun.runs.recovery import wait_for_writer
+from meshrun.runs.summaries import DIED
 
 _LOCK = ".lock"
 CLEANUP_LOCK = ".tidying"  # a clean-up holds it with _LOCK, and is short enough to wait for
@@ -82,5 +83,5 @@ def close_if_dead(folder: RunFolder) -> bool:
         end_run(folder, "KILLED", reason)
         return True
     (folder.path / UNREPORTED).touch()
-    end_run(folder, "KILLED", "its process ended abruptly, as on SIGKILL")
+    end_run(folder, "KILLED", DIED)
     return True

@@ -14,13 +14,14 @@ from meshrun.config.workspace import Workspace
 from meshrun.data.images.photos import Form
 from meshrun.engines import ENGINES
 from meshrun.errors import InputError, unknown
-from meshrun.formats.events import Status
-from meshrun.formats.run_folder import MODEL_FILES, RunFolder
 from meshrun.launch.environment import find_python
 from meshrun.launch.local import WorkerSpec, run_worker
 from meshrun.planning.detection import detect_hardware
 from meshrun.privacy import redact
 from meshrun.progress import log
+from meshrun.runs import references
+from meshrun.runs.finding import is_run
+from meshrun.runs.summaries import RunSummary, summarise
 from meshrun.sharding.plan import Layout
 from meshrun.tracking.store import Store
 from meshrun.tracking.translation import model_card
@@ -33,6 +34,10 @@ class SavedModel:
     card: dict[str, Any]
     workspace: Workspace  # for its caches; a throw-away one where there is none
     scratch: Path
+    # Of the run that trained it, as far as that is known here.
+    run_name: str | None = None
+    mlflow_run_id: str | None = None
+    run_dir: Path | None = None
 
     @property
     def classes(self) -> list[str]:
@@ -95,34 +100,64 @@ class Runner:
 
 
 @contextmanager
-def open_saved_model(reference: str | Path, workspace: Workspace | None) -> Iterator[SavedModel]:
-    """`reference` is a run folder, an MLflow model's URI, or a copy of such a model."""
+def open_saved_model(
+    reference: str | Path, workspace: Workspace | None, *, base: Path | None = None
+) -> Iterator[SavedModel]:
+    """`reference` is a run reference, or a copy of an MLflow model.
+
+    A relative folder is taken from `base`, by default the current folder.
+    """
     with suppress(InputError):
         workspace = workspace or Workspace.find()
     temporary = workspace.scratch() if workspace else tempfile.TemporaryDirectory(prefix="meshrun-")
     with temporary as name:
         scratch = Path(name)
         workspace = workspace or Workspace(scratch)
-        path = Path(reference).absolute()
-        if ":/" in str(reference) and not path.exists():
-            path = Store(workspace).download(str(reference), scratch / "model")
+        text = uri = str(reference)
+        path, source = references.existing_folder(reference, workspace, base), None
+        if not (path or references.is_model_uri(text)):
+            path, run_id = references.resolve(reference, workspace, base)
+            uri = f"runs:/{run_id}/model"
+        if not path:
+            path = (source := Store(workspace)).download(uri, scratch / "model")
             # A URI may name the folder above the model's.
-            path = next((found.parent for found in path.glob("*/MLmodel")), path)
-        run = RunFolder(path.parent if path.name in MODEL_FILES else path)
-        if run.record.is_file():
-            if not run.model.is_file():
-                raise InputError(f"{run.path} has no model: it is no training run that finished.")
-            ended = run.events.last(Status) if run.events.path.exists() else None
-            if ended and ended.status == "FAILED":
-                log.warning("%s failed after it saved its model: %s", run.path, ended.reason)
-            file, code, card = run.model, run.code, model_card(run.read_record())
-        elif (path / "MLmodel").is_file() or (path / "data" / "model.keras").is_file():
-            from meshrun.tracking.model import read_model
-
-            file, code, card = read_model(path, redact(str(reference)))
+            path = next((each.parent for each in path.glob("*/MLmodel")), path)
+        if is_run(path):
+            yield _of_run(summarise(path), workspace, scratch)
+        elif references.is_logged_model(path):
+            yield _of_logged_model(path, text, source, workspace, scratch)
         else:
             raise InputError(
-                f"{redact(str(reference))} is neither a run folder nor an MLflow model, such as "
+                f"{redact(text)} is neither a run folder nor an MLflow model, such as "
                 "runs:/RUN_ID/model or models:/NAME/1."
             )
-        yield SavedModel(file, code if code.is_dir() else None, card, workspace, scratch)
+
+
+def _of_run(run: RunSummary, workspace: Workspace, scratch: Path) -> SavedModel:
+    folder = run.folder
+    if not folder.model.is_file():
+        remedy = " Name one of the runs in it." * run.is_study
+        raise InputError(f"{run.path} has no model: it is no training run that finished.{remedy}")
+    if run.status == "FAILED":
+        log.warning("%s failed after it saved its model: %s", run.path, run.reason)
+    record, code = folder.read_record(), folder.code if folder.code.is_dir() else None
+    origin = record.name, run.run_id, run.path
+    return SavedModel(folder.model, code, model_card(record), workspace, scratch, *origin)
+
+
+def _of_logged_model(
+    path: Path, name: str, source: Store | None, workspace: Workspace, scratch: Path
+) -> SavedModel:
+    """`source` is the store that it was downloaded from."""
+    from meshrun.tracking.model import read_model
+
+    file, code, card = read_model(path, redact(name))
+    run_id = references.run_of_logged_model(path)
+    folder = references.folder_of(run_id, workspace) if run_id else None
+    record = summarise(folder).record if folder else None
+    run_name = record.name if record else None
+    if run_id and source and not run_name:
+        with suppress(InputError), source.client() as client:  # a model may outlive its run
+            run_name = client.get_run(run_id).info.run_name
+    origin = run_name, run_id, folder
+    return SavedModel(file, code if code.is_dir() else None, card, workspace, scratch, *origin)

@@ -6,7 +6,7 @@ import os
 import shlex
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import quote, unquote
@@ -83,6 +83,11 @@ class Store:
     def name(self) -> str:
         """Safe to show and to store, and the same after the workspace has moved."""
         return redact(self._configured or "mlflow.db")
+
+    @property
+    def exists(self) -> bool:
+        """Whether there is a store to ask. Connecting would create the workspace's own."""
+        return bool(self._configured) or (self.workspace.home / "mlflow.db").exists()
 
     @property
     def is_server(self) -> bool:
@@ -191,16 +196,20 @@ class Store:
             return StoreError(f"{message}\nRaise the limit on a request's size in its proxy.")
         return StoreError(message) if failure.status else otherwise(message)
 
-    def download(self, uri: str, folder: Path) -> Path:
-        """A run's artifact, or a model."""
-        if not self._configured and not (self.workspace.home / "mlflow.db").exists():
+    def asked_for(self, uri: str) -> AbstractContextManager["MlflowClient"]:
+        """A client, to look `uri` up with."""
+        if not self.exists:
             raise InputError(
                 f"there is no mlflow.db here to look {redact(uri)} up in. "
                 "Set MLFLOW_TRACKING_URI to the server or database that has it."
             )
-        folder.mkdir(exist_ok=True)
+        return self.client(f"cannot give {redact(uri)}")
+
+    def download(self, uri: str, folder: Path) -> Path:
+        """A run's artifact, or a model."""
         doing = f"cannot give {redact(uri)}"
-        with self.client(doing) as client:
+        with self.asked_for(uri) as client:
+            folder.mkdir(exist_ok=True)
             from meshrun.tracking.artifacts import find
 
             if not (found := find(client, uri)):

@@ -1,6 +1,5 @@
 """`meshrun report`: find the chosen runs, and write their page."""
 
-import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -13,9 +12,9 @@ from meshrun.errors import InputError
 from meshrun.formats.document import FORMAT
 from meshrun.formats.events import Status
 from meshrun.formats.run_folder import RunFolder
-from meshrun.privacy import redact
 from meshrun.progress import log
-from meshrun.runs.finding import all_runs
+from meshrun.runs.finding import all_runs, is_run
+from meshrun.runs.references import resolve
 from meshrun.tracking.failures import NotFoundError
 from meshrun.tracking.store import Store
 
@@ -31,7 +30,7 @@ def report(
     target: float | None = None,
     workspace: Workspace | None = None,
 ) -> dict[str, Any]:
-    """Each of `runs` is a run's or a comparison's folder or MLflow id, or an experiment's name."""
+    """Each of `runs` is a reference to a run or a study, or an experiment's name."""
     chosen = [str(runs)] if isinstance(runs, str | Path) else list(map(str, runs))
     if target is not None and not 0 < target <= 1:
         raise InputError(f"--target: should be a share, such as 0.99; got {target}.")
@@ -61,19 +60,22 @@ def report(
 
 def _find(choice: str | None, workspace: Workspace | None) -> Iterator[Digest | tuple[str, str]]:
     """A digest for each run; or its name, and why it has none."""
-    if choice and (folder := RunFolder(Path(choice))).record.is_file():
-        children = sorted(path.parent for path in folder.path.glob("*/run.json"))
-        yield from map(_of_folder, map(RunFolder, children) if children else [folder])
-        return
-    workspace = workspace or Workspace.find()
-    if choice and (found := re.fullmatch(r"(?:runs:/)?([0-9a-f]{32})(?:/model|/)?", choice)):
-        yield from _from_mlflow(Store(workspace), found[1])
-    elif choice is None or choice in Params.read(workspace).experiments:
-        yield from map(_of_folder, _newest(workspace, choice))
-    else:
-        raise InputError(
-            f"{redact(choice)} is no run folder, no MLflow run id and no experiment of params.yaml."
-        )
+    if not (choice and is_run(path := Path(choice))):
+        workspace = workspace or Workspace.find()
+        if choice is None or _is_experiment(choice, workspace):
+            yield from map(_of_folder, _newest(workspace, choice))
+            return
+        found = resolve(choice, workspace, also="an experiment of params.yaml")
+        if not (readable := found.readable):
+            yield from _from_mlflow(Store(workspace), str(found.run_id))
+            return
+        path = readable
+    children = sorted(file.parent for file in path.glob("*/run.json"))
+    yield from map(_of_folder, map(RunFolder, children or [path]))
+
+
+def _is_experiment(choice: str, workspace: Workspace) -> bool:
+    return workspace.params.exists() and choice in Params.read(workspace).experiments
 
 
 def _newest(workspace: Workspace, experiment: str | None) -> list[RunFolder]:

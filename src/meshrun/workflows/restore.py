@@ -1,7 +1,6 @@
-"""`meshrun restore`: a run's data from DVC, and its parameters from MLflow."""
+"""`meshrun restore`: a run's data from DVC, and its parameters from its folder or MLflow."""
 
 import io
-import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,25 +17,27 @@ from meshrun.files import atomic
 from meshrun.formats.run_folder import RunFolder
 from meshrun.models import code
 from meshrun.progress import log
+from meshrun.runs.references import resolve
 from meshrun.tracking.store import Store
 from meshrun.versioning.datasets import prepare
 
 
-def restore(run_id: str, *, workspace: Workspace | None = None) -> dict[str, Any]:
+def restore(run_id: str | Path, *, workspace: Workspace | None = None) -> dict[str, Any]:
     """Add a data set and an experiment to params.yaml that are exactly the run's.
 
-    Nothing that the workspace has is changed.
+    `run_id` is any run reference. Nothing that the workspace has is changed.
     """
     workspace = workspace or Workspace.find()
-    if not re.fullmatch(r"[0-9a-f]{32}", run_id):
-        raise InputError(f"{run_id!r} is no MLflow run id, which has 32 hexadecimal digits.")
-    params = Params.read(workspace)
-    with tempfile.TemporaryDirectory(prefix="meshrun-") as scratch:
-        file = Store(workspace).download(f"runs:/{run_id}/run.json", Path(scratch))
-        record = RunFolder(file.parent).read_record()
+    found, params = resolve(run_id, workspace), Params.read(workspace)
+    if path := found.readable:
+        record = RunFolder(path).read_record()
+    else:
+        with tempfile.TemporaryDirectory(prefix="meshrun-") as scratch:
+            file = Store(workspace).download(f"runs:/{found.run_id}/run.json", Path(scratch))
+            record = RunFolder(file.parent).read_record()
     if not record.data:
         raise InputError(f"{run_id} trained nothing. Name one of the runs under it.")
-    name = f"restored-{run_id[:8]}"
+    name = f"restored-{(found.run_id or record.id)[:8]}"
     experiment = record.experiment | {"dataset": name}
     del experiment["batch_size_per_device"]  # batch_size says the same
     source = Stored(source="dvc", hash=record.data.dvc_hash)
