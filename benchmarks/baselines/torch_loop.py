@@ -39,7 +39,7 @@ class Loop:
         weights = [weight for weight in self._model.parameters() if weight.requires_grad]
         self._optimizer = _optimizer(weights, workload.optimizer)
         self._schedule = torch.optim.lr_scheduler.LambdaLR(
-            self._optimizer, lambda done: rate_factor(workload.schedule, done, steps, 1)
+            self._optimizer, lambda done: rate_factor(workload.schedule, done, steps, steps)
         )
 
     def _pixels(self, images: NDArray[np.uint8]) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from meshrun import engines
-from meshrun.engines.interface import Array, Batch, Clock, Engine, OnGathered, State
+from meshrun.engines.interface import Array, Batch, Clock, Engine, Shards, State
 from meshrun.engines.starting import Options
 from meshrun.hardware.devices import cpu_cores
 from meshrun.sharding.plan import Layout
@@ -38,14 +38,9 @@ class Gradients:
         return loss, (figures, list(training.non_trainable))
 
     def update(
-        self,
-        state: State,
-        gradients: list[Array],
-        figures: Array,
-        clock: Clock,
-        on_gathered: OnGathered | None = None,
-    ) -> State:
-        return state._replace(trainable=gradients)
+        self, state: State, gradients: list[Array], figures: Array, clock: Clock, shards: Shards
+    ) -> tuple[State, Array]:
+        return state._replace(trainable=gradients), figures
 
 
 def replay(engine: Engine, layout: Layout, path: Path) -> dict[str, Any]:

@@ -21,6 +21,10 @@ class TransientError(MeshrunError):
     """A failure that a retry may avoid, such as a dropped connection."""
 
 
+class DivergedError(MeshrunError):
+    """Training gave a loss or a gradient that is not finite."""
+
+
 class DiskFullError(MeshrunError):
     """There was no room to write."""
 

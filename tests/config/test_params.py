@@ -147,7 +147,8 @@ def test_every_shipped_experiment_loads():
 
 
 def test_the_reference_has_every_key():
-    from meshrun.config.experiment import KINDS, Augment, Experiment
+    from meshrun.config.experiment import Augment, Experiment
+    from meshrun.config.optimizer import KINDS
     from meshrun.config.retraining import Retrain
     from meshrun.data.sources import SOURCES
     from meshrun.models import MODELS

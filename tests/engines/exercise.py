@@ -70,6 +70,7 @@ def main(name, output):
     from meshrun.models.keras.model import KerasModel
     from meshrun.objectives.classification import Classification
     from meshrun.training.accumulation import Stepper
+    from meshrun.training.optimizers import Numbers, Optimizer
     from meshrun.training.program import StepProgram
     from meshrun.training.scoring import outputs_of
 
@@ -86,7 +87,9 @@ def main(name, output):
 
     def program(model, *settings):
         objective = Classification("abc", *settings)
-        return StepProgram(model, objective, OPTIMIZER, engine.mean_over_replicas)
+        return StepProgram(
+            model, objective, Optimizer(OPTIMIZER, model.trainable, -1), engine.mean_over_replicas
+        )
 
     def loss_in(figures):
         total, weight = engine.fetch(figures)[:2]
@@ -117,7 +120,7 @@ def main(name, output):
         }
         batches.append(batch)
         # The first values are also constants of the graph, which they must not be taken for.
-        scalars = np.array(done, "int32"), np.array(0.1 / (1 + done), "float32")
+        scalars = np.array(done, "int32"), Numbers.packed(OPTIMIZER, learning_rate=0.1 / (1 + done))
         clock = Clock._make(engine.feed(value, []) for value in scalars)
         if step is None:
             step = engine.compile_step(program(model, 0.1, CLASS_WEIGHTS), state, batch, clock)

@@ -1,5 +1,7 @@
 """The training loop without a worker, which saves each test its seconds of starting."""
 
+from dataclasses import replace
+
 import meshrun
 from meshrun.engines.jax import JaxEngine
 from meshrun.files import write_json
@@ -21,6 +23,7 @@ def train_here(job, data, path, engine=JaxEngine, features=None, checkpoint=None
     variables = [Variable(**each) for each in described["variables"]]
     layouts = fitting_layouts(job, hardware)
     plan = rules.resolve(layouts, config.sharding, variables, config.optimizer.slots)
+    plan = replace(plan, averaged=bool(config.average))
     folder, started = RunFolder(path), engine(plan)
     record = describe_run(PlannedJob(job, hardware, plan), data, {})
     write_json(folder.record, record.to_json())

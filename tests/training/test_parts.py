@@ -18,7 +18,7 @@ from meshrun.training.schedule import rate_factor
     ],
 )
 def test_schedules(schedule, expected):
-    assert [rate_factor(schedule, done, 2, 2) for done in range(4)] == pytest.approx(expected)
+    assert [rate_factor(schedule, done, 2, 4) for done in range(4)] == pytest.approx(expected)
 
 
 def test_each_epoch_has_its_own_order_and_drops_the_partial_batch():

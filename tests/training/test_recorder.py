@@ -29,9 +29,15 @@ def clock(monkeypatch):
 def started(log, runs_ahead):
     engine = SimpleNamespace(runs_ahead=runs_ahead, fetch=np.asarray, device_names=["cpu:0"])
     recorder = recording.Recorder(
-        engine, log, ["loss", "accuracy"], batch_size=10, log_every=5, last_step=20
+        engine,
+        log,
+        ["loss", "accuracy"],
+        batch_size=10,
+        log_every=5,
+        last_step=20,
+        steps_per_epoch=20,
     )
-    recorder.begin_epoch(1, time.perf_counter() - 1)
+    recorder.begin(time.perf_counter() - 1)
     return recorder
 
 

@@ -11,7 +11,7 @@ from sklearn.utils.class_weight import compute_class_weight
 import meshrun
 from meshrun.models import own
 from meshrun.training.batches import Epoch
-from meshrun.training.validation import BestEpoch
+from meshrun.training.validation import BestValidation
 from tests.photos import DAMAGE, album, write
 from tests.training.in_process import train_here
 from tests.workspaces import events
@@ -120,7 +120,7 @@ def test_training_stops_early_and_the_saved_model_is_the_best_epochs(train):
 
 
 def test_between_equal_accuracies_the_loss_decides():
-    best = BestEpoch("validation_accuracy", None)
+    best = BestValidation("validation_accuracy", None)
     for number, (accuracy, loss) in enumerate([(0.8, 0.1), (0.9, 0.5), (0.9, 0.4), (0.9, 0.45)], 1):
         best.improved(number, {"validation_accuracy": accuracy, "validation_loss": loss})
     assert (best.number, best.should_stop(99)) == (3, False)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     Field,
     SerializeAsAny,
     field_validator,
@@ -13,16 +12,18 @@ from pydantic import (
     model_validator,
 )
 
+from meshrun.config.optimizer import KINDS, Factor, Optimizer, Schedule
 from meshrun.config.retraining import Retrain
 from meshrun.config.section import (
     Count,
     Fraction,
     Integer,
-    NonNegative,
     Number,
+    Pattern,
     Section,
+    Share,
     choose,
-    is_a_pattern,
+    unrecorded,
     validate,
 )
 from meshrun.config.slurm import Slurm
@@ -40,97 +41,10 @@ DEFAULT_SECTIONS = {
     "optimizer": {"name": "adam"},
     "schedule": {"name": "constant"},
 }
-Positive = Annotated[Number, Field(gt=0)]
-Share = Annotated[Number, Field(ge=0, le=1)]
-Decay = Annotated[Number, Field(gt=0, le=1)]
-
-
-class Optimizer(Section):
-    name: str
-    learning_rate: NonNegative = 0.001
-    weight_decay: NonNegative = 0.0
-
-    @property
-    def slots(self) -> int:
-        """How many arrays of each trainable variable's shape it keeps."""
-        raise NotImplementedError
-
-
-class Sgd(Optimizer):
-    learning_rate: NonNegative = 0.01
-    momentum: Fraction = 0.0
-    nesterov: bool = False
-    coupled_decay: bool = False
-
-    @property
-    def slots(self) -> int:
-        return int(self.momentum > 0)
-
-
-class RmsProp(Optimizer):
-    rho: Fraction = 0.9
-    momentum: Fraction = 0.0
-    epsilon: Positive = 1e-7
-
-    @property
-    def slots(self) -> int:
-        return 1 + int(self.momentum > 0)
-
-
-class Adam(Optimizer):
-    beta_1: Fraction = 0.9
-    beta_2: Fraction = 0.999
-    epsilon: Positive = 1e-7
-
-    @property
-    def slots(self) -> int:
-        return 2
-
-
-class AdamW(Adam):
-    weight_decay: NonNegative = 0.004
-
-
-class Schedule(Section):
-    name: str
-
-    def on(self, replicas: int) -> Self:
-        """The schedule for that many replicas, fixed so that it no longer depends on them."""
-        return self
-
-
-class Exponential(Schedule):
-    decay: Decay = 0.6
-    decay_on_replicas: Decay | None = None
-    staircase: bool = False
-
-    def on(self, replicas: int) -> Self:
-        decay = self.decay_on_replicas if replicas > 1 and self.decay_on_replicas else self.decay
-        return self.model_copy(update={"decay": decay, "decay_on_replicas": None})
-
-
-class OneCycle(Schedule):
-    warmup: Fraction = 0.2
-
-
-class Cosine(Schedule):
-    warmup: Fraction = 0.0
-
-
-# The keys whose `name` decides which other keys they have.
-KINDS: dict[str, Mapping[str, type[Section]]] = {
-    "optimizer": {"sgd": Sgd, "rmsprop": RmsProp, "adam": Adam, "adamw": AdamW},
-    "schedule": {
-        "constant": Schedule,
-        "exponential": Exponential,
-        "one_cycle": OneCycle,
-        "cosine": Cosine,
-    },
-}
 
 
 class Rule(Section):
-    match: Annotated[str, AfterValidator(is_a_pattern)]
+    match: Pattern
     spec: list[str | list[str] | None]
 
     @field_validator("spec", mode="before")
@@ -164,6 +78,10 @@ class Augment(Section):
 _OPTIONAL: dict[str, type[Section]] = {"augment": Augment, "retrain": Retrain, "slurm": Slurm}
 
 
+def _each(section: type[Section], values: list[Any], where: str) -> list[Section]:
+    return [validate(section, value, f"{where}.{at}") for at, value in enumerate(values)]
+
+
 class Experiment(Section):
     dataset: str
     model: dict[str, Any]
@@ -184,10 +102,14 @@ class Experiment(Section):
     batch_size: Count | None = None
     batch_size_per_device: Count | None = None
     accumulate: Annotated[Count, Field(le=MAX_MICROBATCHES)] = 1
-    epochs: Count = 1
+    epochs: Count | None = 1  # None with `steps`
+    steps: Count | None = unrecorded(None)
+    validate_every: Count | None = unrecorded(None)
     repeat: Count = 1
     optimizer: SerializeAsAny[Optimizer]
     schedule: SerializeAsAny[Schedule]
+    average: Annotated[Number, Field(gt=0, lt=1)] | None = unrecorded(None)
+    init_from: str | None = unrecorded(None)
     label_smoothing: Fraction = 0.0
     augment: Augment | None = None
     class_weight: Literal["balanced"] | None = None
@@ -210,13 +132,16 @@ class Experiment(Section):
         if not isinstance(value, Mapping):
             return validate(cls, value, where)
         fields = {**DEFAULT_SECTIONS, **value}
+        if fields.get("epochs") is None:
+            fields["epochs"] = 1 if fields.get("steps") is None else None
+        optimizer, key = fields["optimizer"], "learning_rate_factors"
+        if isinstance(optimizer, Mapping) and isinstance(optimizer.get(key), list):
+            factors = _each(Factor, optimizer[key], f"{where}.optimizer.{key}")
+            fields["optimizer"] = {**optimizer, key: factors}
         for key, kinds in KINDS.items():
             fields[key] = choose(kinds, fields[key], f"{where}.{key}", tag="name", noun=key)
         if isinstance(rules := fields.get("sharding"), list):
-            fields["sharding"] = [
-                validate(Rule, rule, f"{where}.sharding.{index}")
-                for index, rule in enumerate(rules)
-            ]
+            fields["sharding"] = _each(Rule, rules, f"{where}.sharding")
         for key, section in _OPTIONAL.items():
             if fields.get(key) is not None:
                 fields[key] = validate(section, fields[key], f"{where}.{key}")
@@ -245,6 +170,13 @@ class Experiment(Section):
         if python is not None and not all(isinstance(path, str) and path for path in paths):
             raise ValueError("should be an interpreter's path, or a map from engines to paths")
         return python
+
+    @field_validator("init_from", mode="before")
+    @classmethod
+    def _a_reference(cls, reference: object) -> object:
+        if reference is not None and not (isinstance(reference, str) and reference.strip()):
+            raise ValueError("should name a run. Quote an id that looks like a number")
+        return reference
 
     @field_validator("devices", mode="before")
     @classmethod
@@ -275,6 +207,8 @@ class Experiment(Section):
     def _consistent(self) -> Self:
         if self.batch_size and self.batch_size_per_device:
             raise ValueError("give batch_size or batch_size_per_device, not both")
+        if self.epochs and self.steps:
+            raise ValueError("give epochs or steps, not both")
         if self.engine == AUTO and (self.processes > 1 or self.launcher != "local"):
             raise ValueError(
                 "engine: auto times the engines as one process on this machine. For several "

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from meshrun.config import yaml_text
-from meshrun.config.experiment import DEFAULT_SECTIONS, KINDS
+from meshrun.config.experiment import DEFAULT_SECTIONS
+from meshrun.config.optimizer import KINDS
 from meshrun.errors import InputError
 
 Overrides = Mapping[str, Any] | Iterable[str] | None
 _BATCH_KEYS = {"batch_size", "batch_size_per_device"}
+_LENGTH_KEYS = {"epochs", "steps"}
 
 
 def as_mapping(overrides: Overrides) -> dict[str, Any]:
@@ -23,7 +25,9 @@ def as_mapping(overrides: Overrides) -> dict[str, Any]:
         key, equals, text = str(assignment).partition("=")
         if not equals or not key.strip():
             raise InputError(f"{assignment!r} should be KEY=VALUE, such as epochs=2.")
-        mapping[key.strip()] = yaml_text.parse(text, f"the value of {key.strip()}")
+        value = mapping[key.strip()] = yaml_text.parse(text, f"the value of {key.strip()}")
+        if key.strip() == "init_from" and type(value) in (int, float):  # an id such as 0123e456
+            mapping["init_from"] = text.strip()
     return mapping
 
 
@@ -48,6 +52,8 @@ def _without_displaced(fields: dict[str, Any], overrides: Mapping[str, Any]) -> 
     """Drop what an override makes meaningless, such as Adam's betas once the name is sgd."""
     if _BATCH_KEYS & overrides.keys():
         fields = {key: value for key, value in fields.items() if key not in _BATCH_KEYS}
+    if any(overrides.get(key) is not None for key in _LENGTH_KEYS):
+        fields = {key: value for key, value in fields.items() if key not in _LENGTH_KEYS}
     for key, kinds in KINDS.items():
         kind = kinds.get(str(overrides.get(f"{key}.name")))
         if kind and isinstance(fields.get(key), dict):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic_core import ErrorDetails
 
 from meshrun.errors import InputError, unknown
@@ -29,6 +29,14 @@ Number = Annotated[float, BeforeValidator(_not_boolean)]
 Count = Annotated[Integer, Field(ge=1)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Fraction = Annotated[Number, Field(ge=0, lt=1)]
+Positive = Annotated[Number, Field(gt=0)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+Pattern = Annotated[str, AfterValidator(is_a_pattern)]
+
+
+def unrecorded(default: Any) -> Any:
+    """A key that a run's record leaves out at its default, as records older than the key do."""
+    return Field(default, exclude_if=lambda value: value == default)
 
 
 class Section(BaseModel):

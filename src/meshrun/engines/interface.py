@@ -23,15 +23,22 @@ class State(NamedTuple):
 
 
 class Clock(NamedTuple):
-    """Scalars from the host. As inputs, they let one compiled step serve every schedule."""
+    """From the host. As inputs, they let one compiled step serve every schedule and rate."""
 
     steps_done: Array
-    learning_rate: Array
+    numbers: Array  # a vector of float32, such as the learning rate
 
 
-# Given a trainable variable's number, a function and a shard: gathers the variable, applies the
-# function, and returns that shard of the result.
-OnGathered = Callable[[int, Callable[[Array], Array], Array], Array]
+class Shards:
+    """An update's view of the whole variables. An engine that passes it shards overrides these."""
+
+    def on_gathered(self, at: int, function: Callable[[Array], Array], value: Array) -> Array:
+        """`function` of a value that is split as the trainable variable `at` is."""
+        return function(value)
+
+    def total(self, sums: list[Array]) -> Array:
+        """From a sum over each trainable variable, the sum over the whole model."""
+        return sum(sums[1:], sums[0])
 
 
 class Program(Protocol):
@@ -46,14 +53,9 @@ class Program(Protocol):
         """
 
     def update(
-        self,
-        state: State,
-        gradients: list[Array],
-        figures: Array,
-        clock: Clock,
-        on_gathered: OnGathered | None = None,
-    ) -> State:
-        """Elementwise, except for constraints: an engine that passes shards gives `on_gathered`."""
+        self, state: State, gradients: list[Array], figures: Array, clock: Clock, shards: Shards
+    ) -> tuple[State, Array]:
+        """The new state, and the figures with any that it adds. Elementwise, but for `shards`."""
 
 
 # Returns the new state and the figures, without waiting. The old state may be overwritten.

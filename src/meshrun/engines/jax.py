@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from meshrun.engines import jax_cache, jax_grouped, jax_kernels, jax_rewrites
-from meshrun.engines.interface import Array, Batch, Clock, Forward, Program, State, Step
+from meshrun.engines.interface import Array, Batch, Clock, Forward, Program, Shards, State, Step
 from meshrun.engines.starting import Options, cannot_start, check_found
 from meshrun.lazy import Value
 from meshrun.models.interface import Compiler
@@ -97,7 +97,7 @@ class JaxEngine(Compiler):
                 program.loss, has_aux=True
             )(state.trainable, state.non_trainable, batch)
             state = state._replace(non_trainable=non_trainable)
-            return program.update(state, gradients, figures, clock), figures
+            return program.update(state, gradients, figures, clock, Shards())
 
         shardings = (jax.tree.map(lambda array: array.sharding, state), self._sharding([]))
         jitted = jax.jit(step, donate_argnums=0, out_shardings=shardings)

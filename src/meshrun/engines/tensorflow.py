@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 from tensorflow.python.distribute.values import PerReplica
 
 from meshrun.engines import tensorflow_rewrites
-from meshrun.engines.interface import Array, Batch, Clock, Forward, Program, State, Step
+from meshrun.engines.interface import Array, Batch, Clock, Forward, Program, Shards, State, Step
 from meshrun.engines.starting import Cluster, Options, cannot_start, check_found
 from meshrun.lazy import Value
 from meshrun.models.interface import Compiler
@@ -110,6 +110,12 @@ def _on_host(value: NDArray[Any]) -> Array:
     return tf.experimental.dlpack.from_dlpack(aligned.__dlpack__())
 
 
+def _take_over(own: State, given: State) -> None:
+    """A graph reads the variables that it was traced with, so another state is copied to them."""
+    if own.trainable and own.trainable[0] is not given.trainable[0]:
+        tf.nest.map_structure(lambda ours, theirs: ours.assign(theirs), own, given)
+
+
 class TensorFlowEngine(Compiler):
     def __init__(self, layout: Layout, strategy: Any, host: int = 0) -> None:
         self._layout, self._strategy = layout, strategy
@@ -165,8 +171,8 @@ class TensorFlowEngine(Compiler):
             gradients = tape.gradient(loss, now.trainable, unconnected_gradients="zero")
             gradients = list(map(tf.convert_to_tensor, gradients))  # an embedding's are sparse
             figures, gradients = self._average(figures, gradients)
-            new = program.update(
-                now._replace(non_trainable=non_trainable), gradients, figures, clock
+            new, figures = program.update(
+                now._replace(non_trainable=non_trainable), gradients, figures, clock, Shards()
             )
             # Each replica writes its own copy, and they all write the same.
             tf.nest.map_structure(lambda variable, value: variable.assign(value), state, new)
@@ -179,7 +185,12 @@ class TensorFlowEngine(Compiler):
         self.fetch(traced(batch, clock))
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
-        return lambda state, batch, clock: (state, traced(batch, clock))
+
+        def step(given: State, batch: Batch, clock: Clock) -> tuple[State, Array]:
+            _take_over(state, given)
+            return state, traced(batch, clock)
+
+        return step
 
     def _average(self, figures: Array, gradients: list[Array]) -> tuple[Array, list[Array]]:
         if self.mean_over_replicas:
@@ -200,7 +211,12 @@ class TensorFlowEngine(Compiler):
 
         # The variables of `state` are updated in place, so the graph can keep reading them.
         traced = self._compile(on_replica, join, batch)
-        return lambda trainable, non_trainable, batch: traced(batch)
+
+        def outputs(trainable: list[Array], non_trainable: list[Array], batch: Batch) -> Array:
+            _take_over(state._replace(slots=[]), State(trainable, non_trainable, []))
+            return traced(batch)
+
+        return outputs
 
     def _compile(
         self, on_replica: Callable[..., Array], join: Callable[[Array], Array], *inputs: Any

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from meshrun.engines import torch_graphs, torch_rewrites
 from meshrun.engines.interface import Array, Batch, Clock, Forward, Program, State, Step
 from meshrun.engines.starting import Cluster, Options, cannot_start, check_found
-from meshrun.engines.torch_collectives import Collectives, gathered
+from meshrun.engines.torch_collectives import Collectives, RankShards, gathered
 from meshrun.engines.torch_ranks import Rank, Ranks
 from meshrun.lazy import Value
 from meshrun.models.interface import Compiler, Tensor
@@ -112,7 +112,7 @@ class TorchEngine(Compiler):
             return State._make(list(flat[a:b]) for a, b in zip((0, *ends), ends, strict=False))
 
         def step(*flat: Tensor) -> list[Tensor]:
-            now, (*fields, done, rate, rank) = as_state(flat), flat[len(arrays) :]
+            now, (*fields, done, numbers, rank) = as_state(flat), flat[len(arrays) :]
             shards = [weight.detach().requires_grad_() for weight in now.trainable]
             loss, (figures, others) = program.loss(
                 self._gathered(shards, state.trainable),
@@ -126,14 +126,12 @@ class TorchEngine(Compiler):
                     [figures, *gradients], [None, *as_state(splits).trainable]
                 )
                 others = list(map(own, others, as_state(splits).non_trainable))
-                new = program.update(
+                new, figures = program.update(
                     now._replace(non_trainable=others),
                     gradients,
                     figures,
-                    Clock(done, rate),
-                    lambda at, change, x: own(
-                        change(collectives.all_gather(x, splits[at])), splits[at]
-                    ),
+                    Clock(done, numbers),
+                    RankShards(collectives, as_state(splits).trainable, rank),
                 )
                 return [*_as_inputs(list(chain(*new)), flat[: len(arrays)]), figures]
 

@@ -1,12 +1,13 @@
 """The collectives between ranks within a traced step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from meshrun.engines.interface import Shards
 from meshrun.models.interface import Tensor
 
 _ops = torch.ops._c10d_functional
@@ -70,3 +71,21 @@ class Collectives:
             (next(sums).view(x.shape) if along is None else x) / self._count
             for x, along in zip(tensors, alongs, strict=True)
         ]
+
+
+class RankShards(Shards):
+    def __init__(
+        self, collectives: Collectives, alongs: Sequence[int | None], rank: Tensor
+    ) -> None:
+        self._collectives, self._alongs, self._rank = collectives, alongs, rank
+
+    def on_gathered(self, at: int, function: Callable[[Tensor], Tensor], value: Tensor) -> Tensor:
+        full = function(self._collectives.all_gather(value, self._alongs[at]))
+        return self._collectives.own(full, self._alongs[at], self._rank)
+
+    def total(self, sums: list[Tensor]) -> Tensor:
+        pairs = list(zip(sums, self._alongs, strict=True))
+        terms = [x for x, along in pairs if along is None]
+        if of_shards := [x for x, along in pairs if along is not None]:
+            terms.append(_summed(torch.stack(of_shards).sum()))
+        return torch.stack(terms).sum()

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from meshrun.engines.interface import Array, Batch, Clock, Forward, Program, State, Step
+from meshrun.engines.interface import Array, Batch, Clock, Forward, Program, Shards, State, Step
 from meshrun.engines.libpython import importing_with_libpython
 from meshrun.engines.starting import Options, cannot_start, check_found
 from meshrun.engines.torch_xla_grouped import SplitByExample
@@ -122,7 +122,7 @@ class TorchXlaEngine(Compiler):
             gradients = torch.autograd.grad(loss, trainable, materialize_grads=True)
             with torch.no_grad():
                 state = state._replace(non_trainable=non_trainable)
-                return program.update(state, gradients, figures, clock), figures
+                return program.update(state, gradients, figures, clock, Shards())
 
         shardings = [*map(_XLAC._get_xla_op_sharding, tree_flatten(state)[0]), None]
         return self._compile(step, (state, batch, clock), shardings)

@@ -39,8 +39,8 @@ class Position(Document):
     step: int = 0
     epoch: int = 1
     examples_of_epoch: int = 0
-    sums: Sequence[float] = ()  # the epoch's steps, and then each metric summed over them
-    best: tuple[int, Mapping[str, float]] = (0, {})  # the best epoch's number and scores
+    sums: Sequence[float] = ()  # the steps since a validation, and each metric summed over them
+    best: tuple[int, Mapping[str, float]] = (0, {})  # the best validation's number and scores
     speed: Speed | None = None
 
 

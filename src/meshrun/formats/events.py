@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 
 from meshrun.formats.document import Document
 
+GRADIENT_NORM = "gradient_norm"  # among a step's scores, with `clip_norm`
+
 
 class Event(Document):
     kind: ClassVar[str] = ""
@@ -66,6 +68,7 @@ class Compiled(Event):
     processes: int
     last_step: int
     device_names: list[str]
+    reused: bool | None = None  # the step is one that an earlier trial of its sweep compiled
 
 
 class StepEnded(Event):
@@ -81,13 +84,19 @@ class StepEnded(Event):
 
 
 class EpochEnded(Event):
-    kind = "epoch"
+    kind = "epoch"  # as the first release called it, which validated only after epochs
     epoch: int
     step: int
     scores: Mapping[str, float]  # train_<metric> and validation_<metric>
     validation_examples: int
     validation_seconds: float
     first_outputs: list[list[float]] | None = None  # which the saved model must give again
+    by_step: bool | None = None  # with `validate_every`, so an epoch may have several, or none
+
+    @property
+    def position(self) -> int:
+        """On a chart's axis."""
+        return self.step if self.by_step else self.epoch
 
 
 class HostsTimed(Event):
@@ -112,7 +121,8 @@ class Trained(Event):
     epochs: int
     stopped_early: bool
     kept_epoch: int
-    scores: Mapping[str, float]  # the kept epoch's
+    kept_step: int | None = None  # None in a run that the first release trained
+    scores: Mapping[str, float]  # of the validation that was kept
     examples_per_second: float
     data_wait_share: float
     train_seconds: float
@@ -121,6 +131,20 @@ class Trained(Event):
     weights_sha256: str
     peak_device_memory_bytes: int | None
     warnings: list[str] | None = None
+
+    @property
+    def kept_earlier(self) -> bool:
+        return self.kept_step < self.steps if self.kept_step else self.kept_epoch < self.epochs
+
+    def kept(self, validation: EpochEnded) -> bool:
+        if self.kept_step:
+            return validation.step == self.kept_step
+        return validation.epoch == self.kept_epoch
+
+
+class Pruned(Event):
+    kind = "pruned"  # a sweep's trial has ended at a validation, without a model
+    step: int
 
 
 class Measured(Event):

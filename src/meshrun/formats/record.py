@@ -27,10 +27,13 @@ class Settings(Document):
     seed: int
     batch_size: int
     batch_size_per_device: int
-    epochs: int
+    epochs: int | None
+    steps: int | None
+    validate_every: int | None
     repeat: int
     optimizer: dict[str, Any]
     schedule: dict[str, Any]
+    average: float | None
     label_smoothing: float
     augment: dict[str, Any] | None
     class_weight: str | None
@@ -48,8 +51,12 @@ class Settings(Document):
     def steps_per_epoch(self, examples: int) -> int:
         return examples * self.repeat // self.batch_size
 
+    def total_steps(self, examples: int) -> int:
+        """The length of the schedule."""
+        return self.steps or self.steps_per_epoch(examples) * (self.epochs or 1)
+
     def last_step(self, examples: int) -> int:
-        total = self.steps_per_epoch(examples) * self.epochs
+        total = self.total_steps(examples)
         return min(total, self.stop_at_step or total)
 
 

@@ -17,6 +17,7 @@ class Result(Document):
     compile_seconds: float
     steps: int
     kept_epoch: int
+    kept_step: int | None = None
     validation_accuracy: float
     validation_loss: float | None  # None in a run that an earlier release trained
     examples_per_second: float

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from meshrun.engines.variables import variables
-from meshrun.errors import DiskFullError, InputError, MeshrunError, TransientError
+from meshrun.errors import DiskFullError, DivergedError, InputError, MeshrunError, TransientError
 from meshrun.files import write_json
 from meshrun.hardware.devices import cpu_cores
 from meshrun.process import child_process, tail
@@ -81,6 +81,8 @@ def error_in(answer: Mapping[str, Any], log: Path | None) -> MeshrunError:
         return MeshrunError(f"the worker failed: {answer['error']}\nIts full output is in {log}.")
     if answer.get("transient"):
         return TransientError(answer["error"])
+    if answer.get("diverged"):
+        return DivergedError(answer["error"])
     bad_input = answer.get("exit_status") == InputError.exit_status
     return (InputError if bad_input else MeshrunError)(answer["error"])
 

@@ -15,10 +15,12 @@ from meshrun.formats.host_files import Attempt, HostFiles, Membership, read_mess
 from meshrun.formats.record import Settings
 from meshrun.formats.run_folder import RunFolder
 from meshrun.hardware.devices import cpu_cores
+from meshrun.launch.kept_worker import KeptWorker
 from meshrun.launch.local import WorkerSpec, started_worker
 from meshrun.launch.memory import MemoryPeak
 
 LOOPBACK = "127.0.0.1"
+_ENGINE_KEYS = ("mesh", "batch_axes", "matmul_precision")  # what an engine is started with
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class HostSetup:
     python: str
     paths: dict[str, str | None]  # the worker's arguments
     facts: dict[str, Any]  # settings, data and versions, which must be equal on all hosts
+    kept: KeptWorker | None = None  # for a local run of one process, instead of a new worker
 
 
 def own_address() -> str:
@@ -157,7 +160,12 @@ class Supervisor:
         request = {"job": order["job"], "arguments": arguments, "group": group.to_json()}
         self._peak, self._sampled, self._posted = MemoryPeak(listed_every=20), 0.0, 0
         reply, log = attempt.reply(self._host), folder.log_of(self._host)
-        self._worker = self._stack.enter_context(started_worker(request, spec, reply, log))
+        if setup.kept:
+            engine = [record.experiment[key] for key in _ENGINE_KEYS], bool(record.module)
+            worker = setup.kept.started(request, spec, reply, log, engine)
+        else:
+            worker = started_worker(request, spec, reply, log)
+        self._worker = self._stack.enter_context(worker)
 
     def _own_gpus(self, settings: Settings, hosts: list[dict[str, Any]]) -> dict[str, str]:
         """Processes on one machine divide its GPUs."""

@@ -46,20 +46,20 @@ def choose(
     check(model)
     freeze, lora, adapted = model.get("freeze"), model.get("lora"), []
     if isinstance(freeze, str):
-        frozen = set(_matching("model.freeze", freeze, ranks))
+        frozen = set(matching("model.freeze", freeze, ranks))
     elif freeze:
         frozen = set(ranks) - set(new or last)
     else:
         frozen = set(ranks) - set(new) if lora else set()
     if lora:
         matrices = [path for path, rank in ranks.items() if rank > 1 and path not in new]
-        adapted = _matching("model.lora.match", lora["match"], matrices)
+        adapted = matching("model.lora.match", lora["match"], matrices)
     elif ranks and frozen == set(ranks):
         raise InputError("model.freeze: it leaves nothing to train.")
     return frozen - set(adapted), adapted
 
 
-def _matching(key: str, pattern: str, paths: Collection[str]) -> list[str]:
+def matching(key: str, pattern: str, paths: Collection[str]) -> list[str]:
     if not (found := [path for path in paths if re.search(pattern, path)]):
         raise InputError(f"{key}: it matches none of {some(list(paths), 30)}.")
     return found

@@ -1,6 +1,7 @@
 """Resolve an experiment's plan. It allocates nothing."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from meshrun.config.experiment import AUTO
@@ -8,6 +9,7 @@ from meshrun.data.sources.source import Profile
 from meshrun.errors import InputError
 from meshrun.formats.prepared import PreparedData
 from meshrun.hardware.machine import Hardware
+from meshrun.models.freezing import matching
 from meshrun.planning import warnings
 from meshrun.planning.job import Job
 from meshrun.planning.layouts import (
@@ -81,6 +83,9 @@ def preview(job: Job, hardware: Hardware, memory: int | None = None) -> tuple[Pl
 def _resolve(job: Job, layouts: list[Layout]) -> Plan:
     config = job.config
     with job.blame():
-        return rules.resolve(
-            layouts, config.sharding, shapes(job).variables, config.optimizer.slots
-        )
+        variables = shapes(job).variables
+        trainable = [variable.path for variable in variables if variable.trainable]
+        for at, rule in enumerate(config.optimizer.learning_rate_factors):
+            matching(f"optimizer.learning_rate_factors.{at}.match", rule.match, trainable)
+        plan = rules.resolve(layouts, config.sharding, variables, config.optimizer.slots)
+    return replace(plan, averaged=bool(config.average))

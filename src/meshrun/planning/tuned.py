@@ -15,7 +15,7 @@ from meshrun.planning.job import Job
 from meshrun.planning.layouts import DATA_PARALLEL, as_the_workers_see, best_placed, pinned_down
 
 _FORMAT = 1
-_WORK = {"model", "precision", "matmul_precision", "accumulate", "augment"}
+_WORK = {"model", "precision", "matmul_precision", "accumulate", "augment", "average"}
 # Results that this process has read, so that another `tune` cannot change one after planning.
 _CACHED: dict[Path, dict[str, Any]] = {}
 

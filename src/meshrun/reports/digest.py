@@ -40,7 +40,7 @@ def make_digest(
             terms = (1, event.step, last - began, event.loss, event.scores["accuracy"])
             sums[point] = [a + b for a, b in zip(sums[point], terms, strict=True)]
         elif isinstance(event, EpochEnded):
-            epochs.append([event.time - began, event.scores["validation_accuracy"]])
+            epochs.append([event.time - began, event.scores["validation_accuracy"], event.epoch])
         elif isinstance(event, Compiled | Trained | Measured | Evaluated):
             figures |= event.to_json()
             if isinstance(event, Compiled):  # the time for which a run was stopped does not count
@@ -61,7 +61,7 @@ def make_digest(
         "plan": folder.read_plan().to_json(),
         "figures": {k: v for k, v in figures.items() if isinstance(v, int | float) and k != "time"},
         "curve": [[round(term / count, 5) for term in terms] for count, *terms in sums if count],
-        "epochs": epochs,  # seconds since compiling, and validation accuracy
+        "epochs": epochs,  # of each validation: seconds since compiling, accuracy, epoch
         "wrong": sum(cell["count"] for cell in confusions),
         "confusions": sorted(confusions, key=lambda cell: -cell["count"])[:_CONFUSIONS],
         "mistakes": mistakes,

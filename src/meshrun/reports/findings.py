@@ -35,9 +35,10 @@ class Entry:
         return value, *wilson(value, self.digest["record"]["data"]["splits"][split])
 
     def seconds_to(self, target: float) -> tuple[float, int] | None:
-        """When the first epoch that reached `target` ended, and its number."""
-        epochs = enumerate(self.digest["epochs"], 1)
-        return next(((seconds, n) for n, (seconds, score) in epochs if score >= target), None)
+        """When a validation first reached `target`, and in which epoch."""
+        # An older digest has one validation an epoch, without its number.
+        rows = ([*row, number] for number, row in enumerate(self.digest["epochs"], 1))
+        return next(((row[0], row[2]) for row in rows if row[1] >= target), None)
 
 
 def unique_names(names: Sequence[str]) -> list[str]:
@@ -52,7 +53,7 @@ def differing(settings: Sequence[Mapping[str, str]]) -> list[str]:
 
 def common_target(entries: Sequence[Entry]) -> float:
     """The highest validation accuracy that every run has reached."""
-    return float(min(max(score for _, score in entry.digest["epochs"]) for entry in entries))
+    return float(min(max(row[1] for row in entry.digest["epochs"]) for entry in entries))
 
 
 def scaling(entries: Sequence[Entry]) -> list[dict[str, Any]]:

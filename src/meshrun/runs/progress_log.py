@@ -11,7 +11,7 @@ class ProgressLog:
         self._events, self._by_device = event_log, by_device
         self._offset = event_log.path.stat().st_size
         self._devices: list[str] = []
-        self._last_step = 0
+        self._last_step, self._by_step = 0, False
 
     def catch_up(self) -> None:
         for event, self._offset in self._events.since(self._offset):  # noqa: B020
@@ -30,9 +30,10 @@ class ProgressLog:
                 log.warning("%s", event.warning)
             case events.Trained():
                 if event.steps < self._last_step:
-                    log.info("Stopped early, after epoch %d.", event.epochs)
-                if event.kept_epoch < event.epochs:
-                    log.info("Kept epoch %d, the best on validation.", event.kept_epoch)
+                    log.info("Stopped early, after %s.", self._name(event.epochs, event.steps))
+                if event.kept_earlier:
+                    kept = self._name(event.kept_epoch, event.kept_step)
+                    log.info("Kept %s, the best on validation.", kept)
             case events.StepEnded(throughput=float()) if self._by_device:
                 for device in self._devices:
                     log.info(
@@ -45,10 +46,17 @@ class ProgressLog:
                     f"epoch {event.epoch}, step {event.step}/{self._last_step}, "
                     f"loss {event.loss:.4f}, {event.throughput:,.0f} images/s"
                 )
+                if (norm := event.scores.get(events.GRADIENT_NORM)) is not None:
+                    detail += f", gradient norm {norm:.3g}"
                 progress.report("train", event.step, self._last_step, detail)
             case events.EpochEnded():
-                log.info(
-                    "Epoch {epoch}: training loss {train_loss:.4f}, accuracy {train_accuracy:.2%}; "
-                    "validation loss {validation_loss:.4f}, "
-                    "accuracy {validation_accuracy:.2%}".format(epoch=event.epoch, **event.scores)
+                self._by_step = bool(event.by_step)
+                scores = (
+                    "training loss {train_loss:.4f}, accuracy {train_accuracy:.2%}; "
+                    "validation loss {validation_loss:.4f}, accuracy {validation_accuracy:.2%}"
                 )
+                name = self._name(event.epoch, event.step).capitalize()
+                log.info("%s: %s", name, scores.format_map(event.scores))
+
+    def _name(self, epoch: int, step: int | None) -> str:
+        return f"step {step}" if self._by_step else f"epoch {epoch}"

@@ -22,7 +22,7 @@ _MAY_CHANGE = {
 }
 _TUNED = ("engine", "devices", "mesh", "batch_axes", "sharding", "rewrites")
 _RENEWED = ("experiment", "asked", "hardware", "platform", "packages")  # in run.json, on resuming
-_OPEN_ENDED = ("constant", "exponential")  # schedules that do not depend on `epochs`
+_OPEN_ENDED = ("constant", "exponential")  # schedules that do not depend on a run's length
 
 
 def unfinished_run(job: Job, tags: Mapping[str, str] = {}) -> Path | None:
@@ -43,8 +43,8 @@ def is_finished(folder: RunFolder, config: Experiment | None = None) -> bool:
     if not (folder.result.exists() and (trained := folder.events.last(Trained))):
         return False
     record = folder.read_record()
-    epochs, stop = (config or record.settings).epochs, config.stop_at_step if config else None
-    settings = replace(record.settings, epochs=epochs, stop_at_step=stop)
+    wanted, stop = config or record.settings, config.stop_at_step if config else None
+    settings = replace(record.settings, epochs=wanted.epochs, steps=wanted.steps, stop_at_step=stop)
     last_step = settings.last_step(record.trained_on.splits["train"])
     return trained.stopped_early or trained.steps == last_step
 
@@ -63,7 +63,7 @@ def resumed(job: Job, out: Path | str | None = None) -> Job:
         )
     if not record.asked:
         raise InputError(f"--resume: {path} was made by a meshrun that had no checkpoints.")
-    had, asked = {"accumulate": 1, **record.experiment}, record.asked
+    had, asked = record.experiment, record.asked
     if record.experiment_name != job.name:
         raise _refusal(path, [f"experiment: was {record.experiment_name}, is {job.name}"])
     now, pins = job.config.model_dump(mode="json"), {"batch_size": had["batch_size"]}
@@ -76,9 +76,11 @@ def resumed(job: Job, out: Path | str | None = None) -> Job:
         raise _refusal(path, [f"the batch: was {had['batch_size']} in all, is {share} a device"])
     now["batch_size"] = now["batch_size"] or DEFAULT_BATCH_SIZE
     free = _MAY_CHANGE | {"batch_size_per_device"}
-    free |= {"epochs"} if had["schedule"]["name"] in _OPEN_ENDED else set()
-    compared = now.keys() & had.keys() - free  # a key that a later release adds is no change
-    if changes := _changes(*(dict(dotted({k: each[k] for k in compared})) for each in (had, now))):
+    free |= {"epochs", "steps"} if had["schedule"]["name"] in _OPEN_ENDED else set()
+    # A key that the record lacks is no change while it has its default.
+    compared = (had.keys() | job.config.model_dump(exclude_defaults=True).keys()) - free
+    flat = (dict(dotted({k: v for k, v in each.items() if k in compared})) for each in (had, now))
+    if changes := _changes(*flat):
         raise _refusal(path, changes)
     same_request = (now[key] == asked[key] for key in ("accelerator", *_TUNED))
     if job.config.engine == AUTO and all(same_request):

@@ -1,7 +1,8 @@
 """A training run: workers fill its folder, and are started again when one is lost."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from meshrun.formats.events import (
     Lagging,
     Measured,
     Probed,
+    Pruned,
     Sampled,
     Trained,
 )
@@ -23,6 +25,7 @@ from meshrun.formats.prepared import PreparedData
 from meshrun.formats.result import Result
 from meshrun.formats.run_folder import RunFolder
 from meshrun.launch.channel import Channel, Watch, open_channel
+from meshrun.launch.kept_worker import KeptWorker
 from meshrun.launch.local import WorkerSpec, run_worker
 from meshrun.launch.relay import relaying
 from meshrun.launch.watchdog import HostLost
@@ -58,6 +61,7 @@ class Run:
         self._group: WorkerGroup | None = None
         self._restart_reason: str | None = None
         self._trained = self._sampled = False
+        self._needed: Mapping[int, float] = {}
 
     @property
     def result(self) -> dict[str, Any]:
@@ -85,6 +89,17 @@ class Run:
         self.folder.events.append(Measured(peak_memory_bytes=peak, warnings=warnings))
         self._trained = True
 
+    def train_as_trial(self, needed: Mapping[int, float], worker: KeptWorker) -> bool:
+        """For a sweep, and no part of the public API. Returns False if it was pruned.
+
+        `needed` has, by step, the score that it must have reached by that step's validation.
+        """
+        if self._settings.launcher == "local" and self._settings.processes == 1:
+            self._setup = replace(self._setup, kept=worker)
+        self._needed = needed
+        self.train()
+        return not self.folder.events.last(Pruned)
+
     def _train_once(self) -> Done:
         saved = None
         if self._restart_reason:
@@ -100,7 +115,8 @@ class Run:
                 self._sampled = True
             progress_log.catch_up()
 
-        return self._workers().work("train", {"checkpoint": saved and saved.name}, watch)
+        arguments = {"checkpoint": saved and saved.name, "needed": list(self._needed.items())}
+        return self._workers().work("train", arguments, watch)
 
     def _with_restarts(self, attempt: Callable[[], Done]) -> Done:
         """A preemption saves a checkpoint and loses nothing, so it does not count as a restart."""
@@ -163,13 +179,8 @@ class Run:
         """What the saved model is checked against. Earlier releases recorded no outputs."""
         if not (trained := self.folder.events.last(Trained)):
             raise MeshrunError(f"{self.folder.path} has no model to evaluate. Train it first.")
-        outputs = {
-            each.epoch: each.first_outputs for each in self.folder.events.of_kind(EpochEnded)
-        }
-        return {
-            "validated": outputs[trained.kept_epoch],
-            "earlier": trained.kept_epoch < trained.epochs,
-        }
+        *_, kept = filter(trained.kept, self.folder.events.of_kind(EpochEnded))
+        return {"validated": kept.first_outputs, "earlier": trained.kept_earlier}
 
     @contextmanager
     def time(self, watch: Watch, cache: Path, **paths: None) -> Iterator[Channel]:

@@ -109,7 +109,7 @@ def _reopen(folder: RunFolder, job: Job, record: Record) -> bool:
     if (saved := recovery.newest_good(folder)) and saved.position.step > end:
         raise InputError(
             f"{folder.path} is at step {saved.position.step:,}, and was asked to end at step "
-            f"{end:,}. Raise epochs or stop_at_step."
+            f"{end:,}. Raise epochs, steps or stop_at_step."
         )
     return False
 

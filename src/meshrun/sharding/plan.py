@@ -65,13 +65,20 @@ class PlacedVariable(Variable):
         return self.shard_shape == self.shape
 
 
+def is_averaged(shape: Sequence[int], trainable: bool) -> bool:
+    """Under `average`. Running statistics are vectors, and frozen matrices need no second copy."""
+    return trainable or len(shape) == 1
+
+
 @dataclass(frozen=True)
 class Plan(Layout):
     variables: list[PlacedVariable]
     optimizer_slots: int  # arrays kept for each trainable variable, sharded as it is
+    averaged: bool = False  # an average of the weights is kept too
 
     def bytes_of(self, variable: PlacedVariable) -> int:
         copies = 1 + self.optimizer_slots * variable.trainable
+        copies += self.averaged and is_averaged(variable.shape, variable.trainable)
         return math.prod(variable.shard_shape) * variable.itemsize * copies
 
     @property

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from meshrun.formats.events import StepEnded
+from meshrun.formats.events import GRADIENT_NORM, StepEnded
 from meshrun.formats.run_folder import RunFolder
 from meshrun.formats.zipped import read_npz
 
@@ -18,13 +18,16 @@ LIMITS = {
     "loss": 2e-3,
     "output": 1e-3,
     "gradient": 0.2,
+    "gradient_norm": 5e-2,
     "statistic": 1e-3,
     "validation": 5e-2,
+    "average": 0.2,
 }
 _DESCRIPTIONS = {
     "output": "its output at step 1",
     "gradient": "the gradient of {variable} at step 1",
     "statistic": "{variable} after step 1",
+    "average": "how far the average of {variable} has moved by the end",
 }
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -33,11 +36,13 @@ Arrays = Mapping[str, NDArray[Any]]
 class Trace:
     losses: list[float]
     notes: Arrays  # probe.npz
+    first_norm: float | None = None  # of the gradient, where it is clipped
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Trace":
-        losses = [event.loss or 0 for event in folder.events.of_kind(StepEnded)]
-        return cls(losses, read_npz(folder.probe))
+        steps = list(folder.events.of_kind(StepEnded))
+        losses = [event.loss or 0 for event in steps]
+        return cls(losses, read_npz(folder.probe), steps[0].scores.get(GRADIENT_NORM))
 
     def of_kind(self, kind: str) -> Arrays:
         start = f"{kind}:"
@@ -76,6 +81,7 @@ def differences(reference: Trace, other: Trace) -> list[Difference]:
     return [
         *_by_layer("output", reference, other),
         Difference("the first loss", first, LIMITS["first_loss"]),
+        *_norm(reference, other),
         *_by_layer("gradient", reference, other),
         *_by_layer("statistic", reference, other),
         _validation(reference.notes["validation:logits"], other.notes["validation:logits"]),
@@ -83,6 +89,7 @@ def differences(reference: Trace, other: Trace) -> list[Difference]:
             Difference(f"the loss of step {step}", value, LIMITS["loss"], early=False)
             for step, value in enumerate(later, 2)
         ),
+        *(each._replace(early=False) for each in _by_layer("average", reference, other)),
     ]
 
 
@@ -117,6 +124,12 @@ def judge(reference: Trace, other: Trace, nudged: Sequence[Trace]) -> Judgement:
     return Judgement("disagrees", reason, layer)
 
 
+def _norm(reference: Trace, other: Trace) -> Iterator[Difference]:
+    if ours := reference.first_norm:
+        error = abs((other.first_norm or 0) - ours) / ours
+        yield Difference("the gradient's norm at step 1", error, LIMITS["gradient_norm"])
+
+
 def _by_layer(kind: str, reference: Trace, other: Trace) -> Iterator[Difference]:
     for name, error in _errors(kind, reference, other):
         layer = name if kind == "output" else _layer(name)
@@ -132,9 +145,8 @@ def _errors(kind: str, reference: Trace, other: Trace) -> Iterator[tuple[str, fl
     # Some values are pure rounding noise, such as the gradient of a bias before BatchNorm,
     # or the mean of what BatchNorm has centred.
     largest = max(map(_rms, ours.values()), default=0)
-    floor = (
-        1e-30 if kind == "output" else max(1e-30, (1e-2 if kind == "statistic" else 1e-4) * largest)
-    )
+    shares = {"output": 0, "gradient": 1e-4, "change": 1e-4, "statistic": 1e-2, "average": 1e-2}
+    floor = max(1e-30, shares[kind] * largest)
     for name, array in ours.items():
         comparable = name in theirs and theirs[name].shape == array.shape
         yield name, _rms(theirs[name] - array) / max(_rms(array), floor) if comparable else np.inf

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from meshrun.config.experiment import MAX_DEVICES, MAX_PROCESSES
+from meshrun.config.optimizer import Optimizer
 from meshrun.engines import ENGINES
 from meshrun.errors import InputError, unknown
 from meshrun.hardware.machine import Hardware
@@ -41,7 +42,7 @@ def forced(job: Job, hardware: Hardware) -> dict[str, Any]:
     steps = min(STEPS, ("stop_at_step" in job.overrides and job.config.stop_at_step) or STEPS)
     an_epoch = (job.profile.examples or 0) * job.config.repeat // batch_size
     return {
-        "optimizer": {"name": "sgd", "learning_rate": 0.01, "momentum": 0.9},
+        "optimizer": _optimizer(job.config.optimizer),
         "schedule": {"name": "constant"},
         "precision": "float32",
         "matmul_precision": "highest",
@@ -49,11 +50,22 @@ def forced(job: Job, hardware: Hardware) -> dict[str, Any]:
         "batch_size": batch_size,
         "epochs": math.ceil(steps / max(1, an_epoch)),
         "stop_at_step": steps,
+        **({"validate_every": None} if job.config.validate_every else {}),
         "early_stopping": None,
         "keep": "last",
         "processes": 1,
         "launcher": "local",
     }
+
+
+def _optimizer(own: Optimizer) -> dict[str, Any]:
+    """Clipping, the choice of what decays, the factors and Muon's matrices stay as they are."""
+    keys = own.model_dump()
+    kept = ["clip_norm", "decay", "learning_rate_factors", *["weight_decay"] * ("decay" in keys)]
+    if own.name == "muon":  # with so large an epsilon, its AdamW is SGD with momentum
+        return keys | {"learning_rate": 0.001, "epsilon": 0.1}
+    sgd = {"name": "sgd", "learning_rate": 0.01, "momentum": 0.9}
+    return sgd | {key: keys[key] for key in kept if key in keys}
 
 
 @dataclass(frozen=True)

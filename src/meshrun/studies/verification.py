@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from meshrun.config.grid import format_value
 from meshrun.config.overrides import Overrides
 from meshrun.config.workspace import Workspace
 from meshrun.errors import MeshrunError
@@ -71,9 +72,10 @@ def verify(
     if any(cell.plan and listening(cell.job) for cell in cells):
         log.warning("%s", next(w for cell in cells for w in listening(cell.job)))
     log.info(
-        "Whatever the experiment says, every run takes %d steps of SGD (learning rate 0.01, "
-        "momentum 0.9, constant) on a global batch of %d, in float32, with full matmuls.",
+        "Whatever the experiment says, every run takes %d steps at a constant rate, with the "
+        "optimizer %s, on a global batch of %d, in float32, with full matmuls.",
         forced["stop_at_step"],
+        format_value(forced["optimizer"]),
         forced["batch_size"],
     )
     data, parent = data or prepare(job.dataset), ParentRun(job, hardware, "verify", {})

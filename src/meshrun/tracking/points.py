@@ -6,7 +6,7 @@ from typing import Any
 from meshrun.formats.events import EpochEnded, Event, HostsTimed, Resumed, StepEnded, Trained
 from meshrun.tracking import translation
 
-_UNSENT = (0, None)  # the epoch and the value of a metric's last point, before its first
+_UNSENT = (0, None)  # the position and the value of a metric's last point, before its first
 
 
 def new_points(event: Event, marks: dict[str, Any]) -> Iterator[tuple[str, float, int]]:
@@ -14,7 +14,7 @@ def new_points(event: Event, marks: dict[str, Any]) -> Iterator[tuple[str, float
     if isinstance(event, Resumed):
         marks[event.kind] = max(marks.get(event.kind, 0), event.number)
     elif isinstance(event, StepEnded | HostsTimed | EpochEnded):
-        number = event.epoch if isinstance(event, EpochEnded) else event.step
+        number = event.position if isinstance(event, EpochEnded) else event.step
         if number <= marks.get(event.kind, 0):
             return
         marks[event.kind] = number

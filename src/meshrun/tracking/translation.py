@@ -6,6 +6,7 @@ from typing import Any
 
 from meshrun.formats import events
 from meshrun.formats.dotted import dotted
+from meshrun.formats.events import GRADIENT_NORM
 from meshrun.formats.record import Record
 
 _EVERY_STEP = 10_000  # after this step, the loss too is sent only every `log_every` steps
@@ -16,7 +17,14 @@ _METRICS: dict[type[events.Event], list[str]] = {
     events.StepEnded: ["loss", "learning_rate", "throughput"],
     events.Compiled: ["devices", "processes", "compile_seconds"],
     events.Trained: [
-        *("steps", "kept_epoch", "images_per_second", "flops_per_image", "flops_per_second"),
+        *(
+            "steps",
+            "kept_epoch",
+            "kept_step",
+            "images_per_second",
+            "flops_per_image",
+            "flops_per_second",
+        ),
         *("train_seconds", "data_wait_share", "peak_device_memory_bytes"),
     ],
     events.Measured: ["peak_memory_bytes"],
@@ -36,9 +44,9 @@ def metrics(event: events.Event, resumes: int = 0) -> Iterator[tuple[str, float,
                 yield "loss", event.loss, event.step
             return
         case events.StepEnded():
-            step = event.step
+            step, figures = event.step, {GRADIENT_NORM: event.scores.get(GRADIENT_NORM)}
         case events.EpochEnded():
-            step, figures = event.epoch, dict(event.scores)
+            step, figures = event.position, dict(event.scores)
         case events.HostsTimed():
             for name, values in event.rates.items():
                 yield from ((f"host_{at}/{name}", x, event.step) for at, x in enumerate(values))
@@ -48,7 +56,7 @@ def metrics(event: events.Event, resumes: int = 0) -> Iterator[tuple[str, float,
     number = (event.round or 0) if isinstance(event, events.Timed) else 0
     yield from ((name, value, number) for name, value in (event.metrics or {}).items())
     stored = event.to_json()
-    figures |= {name: stored[name] for name in _METRICS.get(type(event), [])}
+    figures |= {name: stored.get(name) for name in _METRICS.get(type(event), [])}
     yield from ((name, value, step) for name, value in figures.items() if value is not None)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from keras import ops
 
-from meshrun.engines.interface import Array, Batch, Clock, Engine, OnGathered, Program, State
+from meshrun.engines.interface import Array, Batch, Clock, Engine, Program, Shards, State
 from meshrun.models.interface import Variable
 from meshrun.sharding.plan import Spec
 from meshrun.training.program import divisor
@@ -24,19 +24,17 @@ class Accumulating:
         self.loss = inner.loss
 
     def update(
-        self,
-        state: State,
-        gradients: list[Array],
-        figures: Array,
-        clock: Clock,
-        on_gathered: OnGathered | None = None,
-    ) -> State:
+        self, state: State, gradients: list[Array], figures: Array, clock: Clock, shards: Shards
+    ) -> tuple[State, Array]:
         own = len(state.slots) - len(gradients) - 2
         slots, (*sums, weight, count) = state.slots[:own], state.slots[own:]
         sums = [total + each * figures[1] for total, each in zip(sums, gradients, strict=True)]
         weight, last = weight + figures[1], ops.equal(count, self._microbatches - 1)
         means = [total / divisor(weight) for total in sums]
-        new = self._inner.update(state._replace(slots=slots), means, figures, clock, on_gathered)
+        new, more = self._inner.update(state._replace(slots=slots), means, figures, clock, shards)
+        if more.shape != figures.shape:  # the update's own figures count once
+            added = more[figures.shape[0] :]
+            figures = ops.concatenate([figures, ops.where(last, added, ops.zeros_like(added))])
 
         def chosen(if_last: Sequence[Array], otherwise: Sequence[Array]) -> list[Array]:
             return [ops.where(last, a, b) for a, b in zip(if_last, otherwise, strict=True)]
@@ -46,7 +44,7 @@ class Accumulating:
             chosen(new.trainable, state.trainable),
             state.non_trainable,
             chosen([*new.slots, *map(ops.zeros_like, kept)], [*slots, *kept]),
-        )
+        ), figures
 
 
 class Stepper:

@@ -29,6 +29,7 @@ class Components(NamedTuple):
     train: Arrays
     validation: Arrays
     trunk: Model | None = None  # if set, the inputs are its features, and `model` is the head
+    output_axis: int = factory.OUTPUT_AXIS  # of a kernel
 
 
 def objective_for(settings: Settings, data: PreparedData) -> Objective:
@@ -40,6 +41,10 @@ def objective_for(settings: Settings, data: PreparedData) -> Objective:
 
 def load_model(file: Path, engine: Engine) -> tuple[Model, list[tuple[Variable, NDArray[Any]]]]:
     return factory.load(file) if file.suffix == ".keras" else torch_factory.load(file, engine)
+
+
+def _output_axis(record: Record) -> int:
+    return 0 if record.module else factory.OUTPUT_AXIS
 
 
 def _created(
@@ -58,8 +63,8 @@ def _created(
     else:
         model, trunk = factory.create(settings, data, engine, pretrained, cut_trunk=cut_trunk)
     if any(adapter_paths(variable.path)[0] in shapes for variable in model.trainable):
-        axis = 0 if record.module else factory.OUTPUT_AXIS
-        model = WithAdapters(model, shapes, settings.model["lora"], settings.seed, axis)
+        lora, axis = settings.model["lora"], _output_axis(record)
+        model = WithAdapters(model, shapes, lora, settings.seed, axis)
     return model, trunk
 
 
@@ -91,4 +96,5 @@ def components_for(
         facts = {key: record.experiment[key] for key in keys} | {"code": record.code}
         cached, (name,) = Features(engine, plan, trunk, facts, features), objective.inputs
         train[name], validation[name] = cached.of([train[name], validation[name]], events)
-    return Components(model, objective, train, validation, trunk.model if trunk else None)
+    frozen = trunk.model if trunk else None
+    return Components(model, objective, train, validation, frozen, _output_axis(record))

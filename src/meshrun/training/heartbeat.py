@@ -25,6 +25,7 @@ class Heartbeat:
         self.host, self.attempt, self.names = host, attempt, names
         self.stop_asked = False
         self._ticks, self._steady, self._reached = 0, False, 0
+        self.ended = threading.Event()
 
     def tick(self) -> None:
         """A batch is done, and the next is due soon."""
@@ -52,7 +53,8 @@ class Heartbeat:
             with suppress(OSError):
                 if attempt.stop in attempt.path.iterdir():
                     self.stop_asked = True
-            time.sleep(_BEAT_SECONDS)
+            if self.ended.wait(_BEAT_SECONDS):
+                return
 
     def _ping(self, ping_address: tuple[str, int]) -> None:
         while True:

@@ -9,19 +9,20 @@ import math
 import os
 import time
 from collections.abc import Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from meshrun.engines.interface import Batch, State
+from meshrun.engines.interface import Batch, Clock, State
+from meshrun.errors import DivergedError
 from meshrun.formats.checkpoints import Checkpoint, Position
 from meshrun.formats.event_log import EventLog
-from meshrun.formats.events import Compiled, EpochEnded, Trained
+from meshrun.formats.events import GRADIENT_NORM, Compiled, EpochEnded, Pruned, Trained
 from meshrun.formats.run_folder import RunFolder
 from meshrun.threads import prefetched
 from meshrun.training.batches import rows_in
+from meshrun.training.compilations import Compilation
 from meshrun.training.heartbeat import Heartbeat, Stopped
 from meshrun.training.host_sync import HostSync
 from meshrun.training.placement import final_weights
@@ -30,61 +31,86 @@ from meshrun.training.recorder import Recorder
 from meshrun.training.saver import Saver
 from meshrun.training.scoring import Scorer
 from meshrun.training.setup import Setup
-from meshrun.training.validation import BestEpoch, validate, validation_rows
+from meshrun.training.validation import BestValidation, validate, validation_rows
 
 _MOST_AT_ONCE, _BYTES_AT_ONCE = 16, 4 << 20  # small batches are read several at a time
 
 
 class Trainer(Setup):
+    compilation: Compilation | None = None  # set it to that of an earlier run, to use that again
+
     def train(
-        self, folder: RunFolder, heartbeat: Heartbeat, saved: Checkpoint | None = None
+        self,
+        folder: RunFolder,
+        heartbeat: Heartbeat,
+        saved: Checkpoint | None = None,
+        needed: Mapping[int, float] = {},
     ) -> None:
-        """Host 0 alone writes the events and the model."""
+        """Host 0 alone writes the events and the model.
+
+        `needed` has, by step, the score without which the run is pruned at that step's validation.
+        """
         self._folder, self._heartbeat = folder, heartbeat
         self._events = EventLog(Path(os.devnull)) if heartbeat.host else folder.events
         position = saved.position if saved else Position()
         began, sums = self._begin(saved, position), position.sums
         best, keeps_best = self._best, self._settings.keep == "best"
-        last_epoch = math.ceil(self._last_step / self._steps_per_epoch)
-        for number in range(position.epoch, last_epoch + 1):
-            self._recorder.begin_epoch(number, began, sums)
-            step = self._train_epoch(number, position.step)
-            position = self._position(number, step)
-            scores = self._end_epoch(position)
+        period = self._settings.validate_every or self._steps_per_epoch
+        last = math.ceil(self._last_step / period)
+        for number in range(max(1, math.ceil(position.step / period)), last + 1):
+            self._recorder.begin(began, sums)
+            step = min(number * period, self._last_step)
+            try:
+                self._take_steps(range(position.step + 1, step + 1))
+                scores = self._validate(position := self._position(step))
+            except DivergedError:
+                if self._plan.processes == 1:  # whose worker may live on, for a sweep's next trial
+                    self._saver.close()
+                raise
             improved = best.improved(number, scores)
-            if number == last_epoch or best.should_stop(number):
+            if number == last or best.should_stop(number):
                 break
+            if step in needed and best.is_worse_than(needed[step]):
+                self._saver.wait()
+                return self._events.append(Pruned(step=step))
             if improved and keeps_best:
                 self._kept = self._placement.kept(self._state)
             began, sums = time.perf_counter(), ()
 
+        kept = (best.number, best.scores) if keeps_best else (number, scores)
+        stopped_early = step % period == 0 and best.should_stop(number)
+        self._finish(position, min(kept[0] * period, step), kept[1], stopped_early)
+
+    def _finish(
+        self, position: Position, kept_step: int, scores: Mapping[str, float], stopped_early: bool
+    ) -> None:
         self._placement.check(self._state)
         started = time.perf_counter()
         self._save(position)
         self._saver.wait()
-        if heartbeat.host:
+        if self._heartbeat.host:
             return
         if self._profiler:
             self._profiler.report(self._saving_seconds, time.perf_counter() - started)
-        kept_epoch, kept_scores = (best.number, best.scores) if keeps_best else (number, scores)
         models = filter(None, [self._model, self._trunk])
-        weights = final_weights(self._saver.last(), models, earlier=kept_epoch < number)
+        weights = final_weights(self._saver.last(), models, earlier=kept_step < position.step)
         self._save_model(weights)
         speed = position.speed
         assert speed
         self._events.append(
             Trained(
-                steps=step,
-                epochs=number,
-                stopped_early=step % self._steps_per_epoch == 0 and best.should_stop(number),
-                kept_epoch=kept_epoch,
-                scores=kept_scores,
+                steps=position.step,
+                epochs=position.epoch,
+                stopped_early=stopped_early,
+                kept_epoch=self._epoch_of(kept_step),
+                kept_step=kept_step,
+                scores=scores,
                 **vars(speed),
-                flops_per_example=self._flops,
-                flops_per_second=self._flops * speed.examples_per_second,
+                flops_per_example=self._traced.flops,
+                flops_per_second=self._traced.flops * speed.examples_per_second,
                 weights_sha256=weights_sha256(weights),
                 peak_device_memory_bytes=self._engine.peak_memory(),
-                warnings=self._unsettled(weights, min(step, kept_epoch * self._steps_per_epoch)),
+                warnings=self._unsettled(weights, kept_step),
             )
         )
 
@@ -93,11 +119,10 @@ class Trainer(Setup):
         engine, plan, settings = self._engine, self._plan, self._settings
         folder, heartbeat = self._folder, self._heartbeat
         self._state, microbatches, clock = self._placed(saved)
-        started = time.perf_counter()
-        self._step = self._compiled(self._state, microbatches, clock)
-        self._flops = self._model.flops  # known now that it has been traced
-        rows = validation_rows(self._model, self._objective)
-        self._scorer = Scorer(engine, plan, rows, self._state, self._validation)
+        started, reused = time.perf_counter(), bool(self.compilation)
+        self.compilation = self.compilation or self._compile(microbatches, clock)
+        self._step, scorer, self._traced = self.compilation
+        self._scorer = scorer.of(self._validation)
         self._events.append(
             Compiled(
                 compile_seconds=time.perf_counter() - started,
@@ -105,16 +130,18 @@ class Trainer(Setup):
                 processes=plan.processes,
                 last_step=self._last_step,
                 device_names=engine.device_names,
+                reused=reused or None,
                 tags={"hosts": "; ".join(heartbeat.names)[:5000]} if plan.processes > 1 else {},
             )
         )
         self._before_training(self._state, microbatches[0])
-        metrics = self._objective.metrics
-        sizes = plan.batch_size, settings.log_every, self._last_step
+        clips = bool(settings.optimizer.get("clip_norm"))
+        metrics = [*self._objective.metrics, *[GRADIENT_NORM] * clips]
+        sizes = plan.batch_size, settings.log_every, self._last_step, self._steps_per_epoch
         self._recorder = Recorder(engine, self._events, metrics, *sizes, heartbeat.tick)
         self._host_sync = HostSync(engine, plan, heartbeat, self._recorder)
         self._saver = Saver(folder, heartbeat, plan.processes, position.step)
-        self._best = BestEpoch(settings.monitor, settings.early_stopping, *position.best)
+        self._best = BestValidation(settings.monitor, settings.early_stopping, *position.best)
         self._kept = self._placement.kept(saved) if saved else []
         self._earlier_speed = position.speed
         self._profiler, self._saving_seconds = None, 0.0
@@ -123,13 +150,18 @@ class Trainer(Setup):
             self._profiler = Profiler(engine, folder.path, self._recorder, heartbeat, steps)
         return started
 
-    def _train_epoch(self, number: int, done: int) -> int:
-        """Take the epoch's steps after the step `done`, and return the last."""
-        epoch, every = self._epoch(number), self._settings.checkpoint_every
-        steps = range(done + 1, min(epoch.steps.stop, self._last_step + 1))
+    def _compile(self, microbatches: list[Batch], clock: Clock) -> Compilation:
+        step = self._compiled(self._state, microbatches, clock)
+        rows = validation_rows(self._model, self._objective)
+        weights = self._placement.validated(self._state)
+        scorer = Scorer(self._engine, self._plan, rows, weights, self._validation)
+        return Compilation(step, scorer, self._model)
+
+    def _take_steps(self, steps: range) -> None:
+        every = self._settings.checkpoint_every
         batch_bytes = self._plan.batch_size * sum(x[:1].nbytes for x in self._train.values())
         refill = max(1, min(_MOST_AT_ONCE, _BYTES_AT_ONCE // batch_bytes))
-        loaded = prefetched(partial(self._inputs, epoch), steps, 3 + refill, refill=refill)
+        loaded = prefetched(self._inputs, steps, 3 + refill, refill=refill)
         for step, (microbatches, clock) in zip(steps, self._recorder.watching(loaded), strict=True):
             if self._profiler:
                 self._profiler.before(step)
@@ -139,27 +171,26 @@ class Trainer(Setup):
                 self._after_first_step(self._state, self._scorer)
             self._saver.raise_failure()
             if self._host_sync.should_stop():
-                self._stop(self._position(number, step))
+                self._stop(self._position(step))
             self._host_sync.time_hosts(step)
             if every and step % every == 0:
-                position, started = self._position(number, step), time.perf_counter()
+                position, started = self._position(step), time.perf_counter()
                 self._save(position)
                 self._saving_seconds += time.perf_counter() - started
-        return steps.stop - 1
 
-    def _end_epoch(self, position: Position) -> dict[str, float]:
-        """Validate, and return the epoch's scores."""
+    def _validate(self, position: Position) -> dict[str, float]:
+        """The scores of the steps since the last validation, and those of this one."""
 
         def rows() -> Iterator[NDArray[Any]]:
             self._heartbeat.expect_pause()
-            for batch in self._scorer.outputs(self._state):
+            for batch in self._scorer.outputs(self._placement.validated(self._state)):
                 self._heartbeat.tick()
                 if self._host_sync.should_stop():
                     self._stop(position)
                 yield batch
             self._heartbeat.expect_pause()
 
-        scores, started = self._recorder.end_epoch(), time.perf_counter()
+        scores, started = self._recorder.means(), time.perf_counter()
         validated, outputs = validate(rows(), self._objective.metrics, position.step)
         scores |= validated
         self._events.append(
@@ -170,16 +201,17 @@ class Trainer(Setup):
                 validation_examples=rows_in(self._validation),
                 validation_seconds=time.perf_counter() - started,
                 first_outputs=outputs,
+                by_step=bool(self._settings.validate_every) or None,
             )
         )
         return scores
 
-    def _position(self, number: int, step: int) -> Position:
-        sums = self._recorder.drain()
+    def _position(self, step: int) -> Position:
+        sums, epoch = self._recorder.drain(), self._epoch_of(step)
         return Position(
             step=step,
-            epoch=number,
-            examples_of_epoch=int(sums[0]) * self._plan.batch_size,
+            epoch=epoch,
+            examples_of_epoch=(step - (epoch - 1) * self._steps_per_epoch) * self._plan.batch_size,
             sums=sums,
             best=(self._best.number, self._best.scores),
             speed=self._recorder.meter.speed(self._earlier_speed),
@@ -198,7 +230,7 @@ class Trainer(Setup):
 
     def _unsettled(self, weights: Mapping[str, NDArray[Any]], steps: int) -> list[str] | None:
         """A warning, if the kept model has had too few steps for its running statistics."""
-        if not (layers := self._model.unsettled(weights, steps * self._plan.accumulate)):
+        if not (layers := self._traced.unsettled(weights, steps * self._plan.accumulate)):
             return None
         others = f" and {len(layers) - 1} more" * (len(layers) > 1)
         return [

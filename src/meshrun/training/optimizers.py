@@ -1,66 +1,181 @@
-"""The optimizers, as pure functions of one variable, with Keras's formulas.
+"""The optimizers, as pure functions, with Keras's formulas. Muon and clipping have PyTorch's.
 
 Keras's own are three implementations: TensorFlow's refuses `stateless_apply`, and PyTorch's
 works in place. Tests hold these to the same results.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 from keras import ops
+from numpy.typing import NDArray
 
-from meshrun.engines.interface import Array, Clock
+from meshrun.engines.interface import Array, Clock, Shards
+from meshrun.models.interface import Variable
 
 Settings = Mapping[str, Any]
 # What to subtract from the variable, and its new slots.
 Change = tuple[Array, list[Array]]
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
 
-def update(
-    settings: Settings, weight: Array, gradient: Array, slots: list[Array], clock: Clock
-) -> tuple[Array, list[Array]]:
-    """The new weight, and its new slots."""
-    if decay := settings["weight_decay"]:
-        if settings.get("coupled_decay"):
-            gradient = gradient + weight * decay
+class Numbers(NamedTuple):
+    """A clock's numbers. Each `rest` is 1 less its number, taken before that is rounded."""
+
+    learning_rate: Array
+    share_in_average: Array  # of this step's weights
+    weight_decay: Array
+    clip_norm: Array
+    epsilon: Array
+    momentum: Array
+    rho: Array
+    beta_1: Array
+    beta_2: Array
+    momentum_rest: Array
+    rho_rest: Array
+    beta_1_rest: Array
+    beta_2_rest: Array
+
+    @staticmethod
+    def packed(settings: Settings, **of_this_step: float) -> NDArray[np.float32]:
+        given = {name: settings.get(name) or 0 for name in Numbers._fields} | of_this_step
+        given |= {name: 1 - given[name[:-5]] for name in given if name.endswith("_rest")}
+        return np.array(list(given.values()), np.float32)
+
+    @staticmethod
+    def of(clock: Clock) -> "Numbers":
+        return Numbers._make(ops.unstack(clock.numbers))
+
+
+def structure(settings: Settings) -> dict[str, Any]:
+    """All that a compiled step depends on. Of the numbers, that is only whether they are 0."""
+    return {key: bool(x) if key in Numbers._fields else x for key, x in settings.items()}
+
+
+def is_matrix(variable: Variable) -> bool:
+    """A convolution's kernel is one. A bias is none, though in Keras's attention it has 2 axes."""
+    return len(variable.shape) > 1 and not variable.path.endswith("bias")
+
+
+class Optimizer:
+    def __init__(self, settings: Settings, variables: Sequence[Variable], output_axis: int) -> None:
+        """`output_axis` is that of a kernel: 0 or -1."""
+        self._settings, self._variables = structure(settings), variables
+        self._output_axis = output_axis
+
+    def update(
+        self,
+        weights: list[Array],
+        gradients: list[Array],
+        slots: list[Array],
+        clock: Clock,
+        shards: Shards,
+    ) -> tuple[list[Array], list[Array], Array | None]:
+        """The new weights and slots; with `clip_norm`, also the gradient's norm before clipping.
+
+        The slots are those of the first variable, then of the second, and so on.
+        """
+        numbers, norm = Numbers.of(clock), None
+        if self._settings.get("clip_norm"):
+            norm = ops.sqrt(shards.total([ops.sum(x * x) for x in gradients]))
+            scale = ops.minimum(numbers.clip_norm / (norm + 1e-6), 1.0)
+            gradients = [gradient * scale for gradient in gradients]
+        each, new_weights, new_slots = len(slots) // len(weights), [], []
+        step = ops.cast(clock.steps_done + 1, "float32")
+        for at, pair in enumerate(zip(weights, gradients, strict=True)):
+            own = slots[at * each : (at + 1) * each]
+            weight, own = self._updated(at, pair[0], pair[1], own, numbers, step, shards)
+            new_weights.append(weight)
+            new_slots.extend(own)
+        return new_weights, new_slots, norm
+
+    def _updated(
+        self,
+        at: int,
+        weight: Array,
+        gradient: Array,
+        slots: list[Array],
+        numbers: Numbers,
+        step: Array,
+        shards: Shards,
+    ) -> tuple[Array, list[Array]]:
+        settings, variable = self._settings, self._variables[at]
+        rules = settings.get("learning_rate_factors", [])
+        if rule := next((each for each in rules if re.search(each["match"], variable.path)), None):
+            numbers = numbers._replace(learning_rate=numbers.learning_rate * rule["factor"])
+        if settings["weight_decay"] and (
+            is_matrix(variable) or settings.get("decay") != "matrices"
+        ):
+            if settings.get("coupled_decay"):
+                gradient = gradient + weight * numbers.weight_decay
+            else:
+                weight = weight - weight * numbers.weight_decay * numbers.learning_rate
+        if settings["name"] == "sgd":
+            change, slots = _sgd(gradient, slots, numbers, settings.get("nesterov", False))
+        elif settings["name"] == "rmsprop":
+            change, slots = _rmsprop(gradient, slots, numbers)
+        elif settings["name"] == "muon" and self._is_for_muon(variable):
+            direction, slots = _muon_momentum(gradient, slots, numbers, settings["nesterov"])
+            whole = partial(_orthogonalised, output_axis=self._output_axis)
+            change = shards.on_gathered(at, whole, direction) * numbers.learning_rate
         else:
-            weight = weight - weight * decay * clock.learning_rate
-    change, slots = _RULES[settings["name"]](settings, gradient, slots, clock)
-    return weight - change, slots
+            change, slots = _adam(gradient, slots, numbers, step)
+        weight = weight - change
+        if variable.constraint:
+            weight = shards.on_gathered(at, variable.constraint, weight)
+        return weight, slots
+
+    def _is_for_muon(self, variable: Variable) -> bool:
+        exclude = self._settings["exclude"]
+        return is_matrix(variable) and not (exclude and re.search(exclude, variable.path))
 
 
-def _sgd(settings: Settings, gradient: Array, slots: list[Array], clock: Clock) -> Change:
-    change = gradient * clock.learning_rate
+def _sgd(gradient: Array, slots: list[Array], numbers: Numbers, nesterov: bool) -> Change:
+    change = gradient * numbers.learning_rate
     if not slots:
         return change, []
-    velocity = slots[0] * settings["momentum"] - change
-    change = change - velocity * settings["momentum"] if settings["nesterov"] else -velocity
-    return change, [velocity]
+    velocity = slots[0] * numbers.momentum - change
+    return change - velocity * numbers.momentum if nesterov else -velocity, [velocity]
 
 
-def _rmsprop(settings: Settings, gradient: Array, slots: list[Array], clock: Clock) -> Change:
-    square = slots[0] * settings["rho"] + gradient * gradient * (1 - settings["rho"])
-    change = gradient * clock.learning_rate / ops.sqrt(square + settings["epsilon"])
+def _rmsprop(gradient: Array, slots: list[Array], numbers: Numbers) -> Change:
+    square = slots[0] * numbers.rho + gradient * gradient * numbers.rho_rest
+    change = gradient * numbers.learning_rate / ops.sqrt(square + numbers.epsilon)
     if len(slots) == 1:
         return change, [square]
-    change = slots[1] * settings["momentum"] + change
+    change = slots[1] * numbers.momentum + change
     return change, [square, change]
 
 
-def _adam(settings: Settings, gradient: Array, slots: list[Array], clock: Clock) -> Change:
-    beta_1, beta_2 = settings["beta_1"], settings["beta_2"]
-    step = ops.cast(clock.steps_done + 1, "float32")
-    rate = (
-        clock.learning_rate * ops.sqrt(1 - ops.power(beta_2, step)) / (1 - ops.power(beta_1, step))
-    )
-    mean = slots[0] + (gradient - slots[0]) * (1 - beta_1)
-    square = slots[1] + (gradient * gradient - slots[1]) * (1 - beta_2)
-    return mean * rate / (ops.sqrt(square) + settings["epsilon"]), [mean, square]
+def _adam(gradient: Array, slots: list[Array], numbers: Numbers, step: Array) -> Change:
+    rate = numbers.learning_rate * ops.sqrt(1 - ops.power(numbers.beta_2, step))
+    rate = rate / (1 - ops.power(numbers.beta_1, step))
+    mean = slots[0] + (gradient - slots[0]) * numbers.beta_1_rest
+    square = slots[1] + (gradient * gradient - slots[1]) * numbers.beta_2_rest
+    return mean * rate / (ops.sqrt(square) + numbers.epsilon), [mean, square]
 
 
-_RULES: dict[str, Callable[[Settings, Array, list[Array], Clock], Change]] = {
-    "sgd": _sgd,
-    "rmsprop": _rmsprop,
-    "adam": _adam,
-    "adamw": _adam,
-}
+def _muon_momentum(gradient: Array, slots: list[Array], numbers: Numbers, nesterov: bool) -> Change:
+    """A plan gives every variable as many slots, so the second is there, and unused."""
+    mean = slots[0] + (gradient - slots[0]) * numbers.momentum_rest
+    return gradient + (mean - gradient) * numbers.momentum if nesterov else mean, [mean, slots[1]]
+
+
+def _orthogonalised(direction: Array, output_axis: int) -> Array:
+    """Five Newton-Schulz steps, scaled to the size of AdamW's changes so that one rate suits both.
+
+    PyTorch takes them in bfloat16, whose rounding would differ between engines.
+    """
+    shape = tuple(direction.shape)
+    x = ops.reshape(direction, (-1, shape[-1]) if output_axis else (shape[0], -1))
+    tall, longer = x.shape[0] > x.shape[1], max(x.shape)
+    x = ops.transpose(x) if tall else x
+    x = x / ops.maximum(ops.sqrt(ops.sum(x * x)), 1e-7)
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(5):
+        gram = ops.matmul(x, ops.transpose(x))
+        x = a * x + ops.matmul(b * gram + c * ops.matmul(gram, gram), x)
+    return ops.reshape(ops.transpose(x) if tall else x, shape) * (0.2 * longer**0.5)

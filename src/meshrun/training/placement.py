@@ -14,6 +14,7 @@ from meshrun.lazy import Lazy, Part, Value, bounded, shape_of
 from meshrun.models.interface import Model, Variable
 from meshrun.sharding import tiles
 from meshrun.sharding.plan import Plan, format_shape
+from meshrun.training.averaging import averaged_variables, with_averages
 
 
 def _zeros(variable: Variable) -> Lazy:
@@ -23,22 +24,25 @@ def _zeros(variable: Variable) -> Lazy:
 def final_weights(
     last: Checkpoint, models: Iterable[Model], *, earlier: bool
 ) -> dict[str, NDArray[Any]]:
-    """By path: the last epoch's, or those that were kept of an `earlier` one.
+    """By path: the last ones or their average, or those that were kept `earlier`.
 
     The last checkpoint has every host's shards, and lacks only a frozen trunk.
     """
-    return {
-        v.path: np.asarray(last[name])
-        if (name := f"{'kept' if earlier else 'weights'}/{v.path}") in last
-        else model.initial_value(v)
-        for model in models
-        for v in (*model.trainable, *model.non_trainable)
-    }
+
+    def value(model: Model, variable: Variable) -> NDArray[Any]:
+        kinds = ["kept"] if earlier else ["average", "weights"]
+        found = [name for kind in kinds if (name := f"{kind}/{variable.path}") in last]
+        return np.asarray(last[found[0]]) if found else model.initial_value(variable)
+
+    return {v.path: value(m, v) for m in models for v in (*m.trainable, *m.non_trainable)}
 
 
 class Placement:
-    def __init__(self, engine: Engine, plan: Plan, model: Model, slots: int = 0) -> None:
-        """`slots` is how many the optimizer keeps for each trainable variable."""
+    def __init__(self, engine: Engine, plan: Plan, model: Model, *, training: bool = False) -> None:
+        """In `training`, a state also has the optimizer's slots, and any average."""
+        slots = plan.optimizer_slots * training
+        averaged = averaged_variables(model) if training and plan.averaged else {}
+        self.averaged = list(averaged)
         self._engine, self._plan = engine, plan
         self._planned = {variable.path: variable for variable in plan.variables}
         self._weights = [*model.trainable, *model.non_trainable]
@@ -47,6 +51,7 @@ class Placement:
             *(("trainable", v, f"weights/{v.path}") for v in model.trainable),
             *(("non_trainable", v, f"weights/{v.path}") for v in model.non_trainable),
             *(("slots", v, f"slots/{v.path}/{n}") for v in model.trainable for n in range(slots)),
+            *(("slots", v, f"average/{v.path}") for v in averaged.values()),
         ]
 
     def place(
@@ -56,10 +61,10 @@ class Placement:
         state = State([], [], [])
         for kind, variable, name in self._entries:
             # A run on cached features saves none of the frozen layers.
-            if saved and (name in saved or kind != "non_trainable"):
+            if saved and (name in saved or self._planned[variable.path].trainable):
                 value: Value = saved[name]
             else:
-                value = _zeros(variable) if kind == "slots" else value_of(variable)
+                value = _zeros(variable) if kind == "slots" and not saved else value_of(variable)
             spec = self._planned[variable.path].spec
             getattr(state, kind).append(self._engine.place(value, spec))
         self.check(state)
@@ -102,6 +107,10 @@ class Placement:
             for piece in self._pieces_of(variable, name, array)
         ]
 
+    def validated(self, state: State) -> State:
+        """The weights that are validated and saved."""
+        return with_averages(state, self.averaged)
+
     def kept(self, source: State | Checkpoint) -> list[Piece]:
         """This process's part of the best weights: from a state, or as a checkpoint has them."""
         named = {f"kept/{variable.path}": variable for variable in self._weights}
@@ -112,7 +121,7 @@ class Placement:
                 if name in source
                 for part in self._ours(variable).values()
             ]
-        arrays = source.trainable + source.non_trainable
+        arrays = chain(*self.validated(source))
         return [
             piece
             for (name, variable), array in zip(named.items(), arrays, strict=True)

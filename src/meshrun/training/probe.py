@@ -47,18 +47,21 @@ class Probe(Trainer):
 
     def _after_first_step(self, state: State, scorer: Scorer) -> None:
         fetch, model = self._engine.fetch, self._model
-        # After one step of SGD with momentum, a slot is the gradient times the learning rate.
-        for variable, slot in reversed(list(zip(model.trainable, state.slots, strict=True))):
+        # After one step, a variable's first slot is a multiple of its gradient.
+        slots = state.slots[:: self._plan.optimizer_slots]
+        for variable, slot in reversed(list(zip(model.trainable, slots, strict=False))):
             self._recorded[f"gradient:{variable.path}"] = _sample(fetch(slot))
         for variable, array in zip(model.non_trainable, state.non_trainable, strict=True):
             self._recorded[f"statistic:{variable.path}"] = _sample(fetch(array))
-        rows = np.concatenate(list(scorer.outputs(state)))
+        rows = np.concatenate(list(scorer.outputs(self._placement.validated(state))))
         self._recorded["validation:logits"] = rows[:, 2 * len(self._objective.metrics) :]
 
     def _save_model(self, weights: Mapping[str, NDArray[Any]]) -> None:
         for variable in self._model.trainable:
             change = weights[variable.path] - self._initial_value(variable)
             self._recorded[f"change:{variable.path}"] = _sample(change)
+            if self._plan.averaged:
+                self._recorded[f"average:{variable.path}"] = _sample(change)
         with atomic(self._folder.probe) as draft:
             np.savez(draft, allow_pickle=False, version=FORMAT, **self._recorded)
         remove(self._folder.checkpoints)

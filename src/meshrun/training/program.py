@@ -1,15 +1,14 @@
 """The maths of one training step, for any engine, model and objective."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from keras import ops
 
-from meshrun.engines.interface import Array, Batch, Clock, OnGathered, State
+from meshrun.engines.interface import Array, Batch, Clock, Shards, State
 from meshrun.models.interface import Model
 from meshrun.objectives.interface import Objective, Sum
-from meshrun.training import optimizers
 from meshrun.training.batches import KEYS
+from meshrun.training.optimizers import Optimizer
 
 
 def as_columns(sums: Sequence[Sum]) -> list[Array]:
@@ -26,14 +25,14 @@ def divisor(weight: Array) -> Array:
 class StepProgram:
     """A step's figures are each metric's sum and then its weight, in the objective's order.
 
-    A state's slots are those of its first trainable variable, then of its second, and so on.
+    With `clip_norm`, the gradient's norm follows as one more metric.
     """
 
     def __init__(
         self,
         model: Model,
         objective: Objective,
-        optimizer: Mapping[str, Any],
+        optimizer: Optimizer,
         mean_over_replicas: Callable[[Array], Array] | None,
     ) -> None:
         self._model, self._objective, self._optimizer = model, objective, optimizer
@@ -54,22 +53,11 @@ class StepProgram:
         return loss, (figures, list(output.non_trainable))
 
     def update(
-        self,
-        state: State,
-        gradients: list[Array],
-        figures: Array,
-        clock: Clock,
-        on_gathered: OnGathered | None = None,
-    ) -> State:
-        each = len(state.slots) // len(state.trainable)
-        new = State([], state.non_trainable, [])
-        for index, (weight, gradient) in enumerate(zip(state.trainable, gradients, strict=True)):
-            slots = state.slots[index * each : (index + 1) * each]
-            weight, slots = optimizers.update(self._optimizer, weight, gradient, slots, clock)
-            if constraint := self._model.trainable[index].constraint:
-                weight = (
-                    on_gathered(index, constraint, weight) if on_gathered else constraint(weight)
-                )
-            new.trainable.append(weight)
-            new.slots.extend(slots)
-        return new
+        self, state: State, gradients: list[Array], figures: Array, clock: Clock, shards: Shards
+    ) -> tuple[State, Array]:
+        weights, slots, norm = self._optimizer.update(
+            state.trainable, gradients, state.slots, clock, shards
+        )
+        if norm is not None:
+            figures = ops.concatenate([figures, ops.stack([norm, ops.ones_like(norm)])])
+        return State(weights, state.non_trainable, slots), figures

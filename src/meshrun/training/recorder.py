@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from meshrun.engines.interface import Array, Engine
-from meshrun.errors import MeshrunError
+from meshrun.errors import DivergedError
 from meshrun.formats.event_log import EventLog
 from meshrun.formats.events import StepEnded
 from meshrun.training.meter import DeviceRates, Meter
@@ -32,8 +32,8 @@ class _Ended(NamedTuple):
     at: float  # by `time.perf_counter`
 
 
-def diverged(what: str, value: float, step: int) -> MeshrunError:
-    return MeshrunError(
+def diverged(what: str, value: float, step: int) -> DivergedError:
+    return DivergedError(
         f"{what} became {'NaN' if math.isnan(value) else 'infinite'} at step {step}. "
         "Lower optimizer.learning_rate."
     )
@@ -55,10 +55,12 @@ class Recorder:
         batch_size: int,
         log_every: int,
         last_step: int,
+        steps_per_epoch: int,
         on_step: Callable[[], None] = lambda: None,
     ) -> None:
         self._engine, self.events, self._on_step = engine, events, on_step
         self._log_every, self._last_step = log_every, last_step
+        self._steps_per_epoch = steps_per_epoch
         self._thread = ThreadPoolExecutor(1, "recorder")
         self._pending: deque[Future[None]] = deque()
         self._held: list[_Ended] = []
@@ -67,10 +69,13 @@ class Recorder:
         self._metrics, self._batch_size = metrics, batch_size
         self.meter = Meter(batch_size)
 
-    def begin_epoch(self, number: int, began: float, sums: Sequence[float] = ()) -> None:
-        """For the first epoch, `began` is before compiling. A resumed epoch has `sums`."""
+    def begin(self, began: float, sums: Sequence[float] = ()) -> None:
+        """For the steps up to a validation. At first `began` is before compiling.
+
+        `sums` are those of a checkpoint that was made among them.
+        """
         self._rates = DeviceRates(self._batch_size / len(self._engine.device_names), began)
-        self._epoch, self._sums = number, list(sums[1:]) or [0.0] * len(self._metrics)
+        self._sums = list(sums[1:]) or [0.0] * len(self._metrics)
         self._steps = self._steps_before = int(sums[0]) if sums else 0
         self.meter.resume(time.perf_counter())
 
@@ -91,7 +96,7 @@ class Recorder:
         self._wait_until(1 if self.meter.latest > _SLOW_SECONDS else STEPS_IN_FLIGHT)
 
     def drain(self) -> list[float]:
-        """Wait for every step. Returns the epoch's steps, and each metric summed over them."""
+        """Wait for every step. Returns the steps since `begin`, and each metric's sum over them."""
         self._wait_until(0)
         self._write()
         return [self._steps, *self._sums]
@@ -104,7 +109,7 @@ class Recorder:
         yield
         self.meter.skip(time.perf_counter() - started)
 
-    def end_epoch(self) -> dict[str, float]:
+    def means(self) -> dict[str, float]:
         steps, *sums = self.drain()
         return {f"train_{name}": x / steps for name, x in zip(self._metrics, sums, strict=True)}
 
@@ -135,11 +140,12 @@ class Recorder:
         clocks_apart = time.time() - time.perf_counter()
         for ended in held:
             events.append(event := self._measured(ended, round(ended.at + clocks_apart, 3)))
-            if event.loss is not None and not math.isfinite(event.loss):
+            figures = {"loss": event.loss or 0, **event.scores}
+            for name in (name for name, value in figures.items() if not math.isfinite(value)):
                 no_speed = dict[str, Any](throughput=None, rate=None, global_rate=None)
                 events[-1] = replace(event, loss=None, scores={}, **no_speed)
                 self.events.append(*events)
-                raise diverged("the loss", event.loss, ended.step)
+                raise diverged(f"the {name.replace('_', ' ')}", figures[name], ended.step)
         self.events.append(*events)
         self._failed = False
 
@@ -160,7 +166,7 @@ class Recorder:
             time=moment,
             step=step,
             loss=values[0],
-            epoch=self._epoch,
+            epoch=math.ceil(step / self._steps_per_epoch),
             learning_rate=ended.learning_rate,
             scores=dict(zip(self._metrics[1:], values[1:], strict=True)),
             **speed,

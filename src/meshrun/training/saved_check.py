@@ -23,13 +23,13 @@ _EXACT, _INEXACT = 1e-3, 3e-2
 _MOST_UNEXPLAINED = 0.25  # where no layer differs, a smaller difference is only a warning
 
 
-class Validated(NamedTuple):
+class Kept(NamedTuple):
     """The model that training kept."""
 
     examples: Arrays  # the validation split
     outputs: NDArray[Any]  # the first ones, for the first examples
     rebuild: Callable[[], Model]  # in float32 and with its trunk
-    earlier: bool  # than the last epoch
+    earlier: bool  # than the last step
 
 
 class SavedModelCheck:
@@ -40,7 +40,7 @@ class SavedModelCheck:
         folder: RunFolder,
         objective: Objective,
         settings: Settings,
-        trained: Validated,
+        trained: Kept,
     ) -> None:
         self._engine, self._plan, self._folder = engine, plan, folder
         self._objective, self._trained, count = objective, trained, len(trained.outputs)
@@ -51,7 +51,7 @@ class SavedModelCheck:
     def run(self, saved: Model, state: State, scorer: Scorer) -> str | None:
         """Raises an error that names the first layer that differs. It may return a warning."""
         expected = self._trained.outputs
-        actual = np.concatenate(list(scorer.outputs(state, self._inputs)))
+        actual = np.concatenate(list(scorer.of(self._inputs).outputs(state)))
         actual = actual.reshape(len(expected), -1)[:, : expected.shape[1]]
         if (distance := self._objective.distance(expected, actual)) <= self._tolerance:
             return None

@@ -35,6 +35,10 @@ class Saver:
             self._writing = None
             writing.result()
 
+    def close(self) -> None:
+        """Wait for the thread, whatever becomes of its checkpoint."""
+        self._thread.shutdown()
+
     def last(self) -> Checkpoint:
         """The latest checkpoint. Only for host 0, which commits it."""
         self.wait()

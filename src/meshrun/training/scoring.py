@@ -1,5 +1,6 @@
 """Run a function on every example exactly once, whatever the batch size and the devices."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -43,6 +44,12 @@ class Scorer:
         self._engine, self._layout, self._fields = engine, layout, fields
         self._forward = engine.compile_forward(forward, state, self._batch(fields, 0))
 
+    def of(self, fields: Mapping[str, Rows]) -> "Scorer":
+        """The same compiled function, for other examples of the same shape."""
+        other = copy.copy(self)
+        other._fields = fields
+        return other
+
     def _batch(self, fields: Mapping[str, Rows], start: int) -> Batch:
         return {name: self._fed(field, start) for name, field in fields.items()}
 
@@ -57,11 +64,9 @@ class Scorer:
             return self._engine.feed(read((slice(0, size),)), spec)
         return self._engine.feed(Lazy((size, *field[:1].shape[1:]), read), spec)
 
-    def outputs(
-        self, state: State, fields: Mapping[str, Rows] | None = None
-    ) -> Iterator[NDArray[Any]]:
-        """A batch at a time, without the padding. `fields` are other examples of the same shape."""
-        fields = fields or self._fields
+    def outputs(self, state: State) -> Iterator[NDArray[Any]]:
+        """A batch at a time, without the padding."""
+        fields = self._fields
         count, batches = rows_in(fields), partial(self._batch, fields)
         starts = range(0, count, self._layout.batch_at_once)
         for start, batch in zip(starts, prefetched(batches, starts), strict=True):

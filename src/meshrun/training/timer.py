@@ -7,7 +7,6 @@ import json
 import socket
 import time
 from collections import deque
-from functools import lru_cache
 
 from meshrun.engines.interface import Array, Batch, Clock
 from meshrun.threads import prefetched
@@ -18,7 +17,7 @@ from meshrun.training.setup import Setup
 class Timer(Setup):
     def serve(self, address: str) -> None:
         self._state, self._first_batches, self._first_clock = self._placed()
-        self._epochs, self._done = lru_cache(2)(self._epoch), 0
+        self._done = 0
         with socket.socket(socket.AF_UNIX) as connection:
             connection.connect(address)
             for line in connection.makefile():
@@ -54,5 +53,4 @@ class Timer(Setup):
 
     def _inputs_after(self, done: int) -> tuple[list[Batch], Clock]:
         """After the experiment's last step, it starts again from the first."""
-        done %= self._last_step
-        return self._inputs(self._epochs(done // self._steps_per_epoch + 1), done + 1)
+        return self._inputs(done % self._last_step + 1)

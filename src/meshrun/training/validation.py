@@ -1,4 +1,4 @@
-"""Score the validation split after each epoch, and say which epoch was best."""
+"""Score the validation split, and say which validation was best."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -48,7 +48,7 @@ def validate(
     return {f"validation_{name}": score for name, score in scores}, outputs
 
 
-class BestEpoch:
+class BestValidation:
     def __init__(
         self, monitor: str, patience: int | None, number: int = 0, scores: Mapping[str, float] = {}
     ) -> None:
@@ -64,6 +64,10 @@ class BestEpoch:
         """On a few examples a metric often ties, and then the loss decides."""
         first = 0 if self._monitor == "validation_loss" else -scores[self._monitor]
         return first, scores["validation_loss"]
+
+    def is_worse_than(self, score: float) -> bool:
+        ours = self.scores[self._monitor]
+        return ours > score if self._monitor == "validation_loss" else ours < score
 
     def should_stop(self, number: int) -> bool:
         return self._patience is not None and number - self.number >= self._patience

@@ -9,11 +9,12 @@ import json
 import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from meshrun import engines
 from meshrun.engines.interface import Engine
 from meshrun.engines.starting import Cluster, Options
 from meshrun.engines.variables import CORES
-from meshrun.errors import InputError, MeshrunError, TransientError
+from meshrun.errors import DivergedError, InputError, MeshrunError, TransientError
 from meshrun.files import write_json
 from meshrun.formats.checkpoints import Checkpoint
 from meshrun.formats.event_log import EventLog
@@ -34,6 +35,19 @@ from meshrun.privacy import scrub
 from meshrun.sharding.plan import Layout, Plan
 from meshrun.training.heartbeat import Heartbeat, Stopped
 from meshrun.training.imports import refuse_others
+
+if TYPE_CHECKING:
+    from meshrun.training.compilations import Compilations
+
+# A worker that is kept for several jobs is given only those that its engine suits.
+_started: list[Engine] = []
+
+
+@cache
+def _compilations() -> "Compilations":
+    from meshrun.training.compilations import Compilations
+
+    return Compilations()
 
 
 class RunJobs:
@@ -53,7 +67,8 @@ class RunJobs:
         if len(addresses) > 1:
             cluster = Cluster(heartbeat.host, list(addresses), settings.stall_seconds)
             options = options._replace(cluster=cluster)
-        self._engine = engines.start(settings.engine, self._plan, options)
+        _started[:] = _started or [engines.start(settings.engine, self._plan, options)]
+        self._engine = _started[0]
         if addresses:
             heartbeat.listen_for_signals()  # again: the engine may have replaced the handlers
         self._data = PreparedData.open(self._paths["data"])
@@ -66,11 +81,17 @@ class RunJobs:
         components = components_for(engine, plan, self._record, self._data, events, *paths)
         return engine, plan, self._record.settings, components
 
-    def train(self, checkpoint: str | None) -> None:
+    def train(self, checkpoint: str | None, needed: Sequence[tuple[int, float]] = ()) -> None:
         from meshrun.training.loop import Trainer
 
         saved = Checkpoint(self._folder.checkpoints / checkpoint) if checkpoint else None
-        Trainer(*self._setup()).train(self._folder, self._heartbeat, saved)
+        trainer, known = Trainer(*self._setup()), _compilations()
+        trainer.compilation = known.take(self._record, self._plan)
+        try:
+            trainer.train(self._folder, self._heartbeat, saved, dict(needed))
+        finally:
+            if trainer.compilation:
+                known.keep(self._record, self._plan, trainer.compilation)
 
     def probe(self, nudge: int) -> None:
         from meshrun.training.probe import Probe
@@ -83,17 +104,17 @@ class RunJobs:
         Timer(*self._setup()).serve(socket)
 
     def evaluate(self, validated: list[list[float]] | None, earlier: bool) -> dict[str, Any]:
-        """`validated` are the first outputs of the kept epoch, which may be an `earlier` one."""
+        """`validated` are the first outputs of the kept model, which may be an `earlier` one."""
         from meshrun.training.components import objective_for, uncut_model
         from meshrun.training.evaluation import evaluate
-        from meshrun.training.saved_check import SavedModelCheck, Validated
+        from meshrun.training.saved_check import Kept, SavedModelCheck
 
         engine, settings, data = self._engine, self._record.settings, self._data
         shared, check = (engine, self._plan, self._folder, objective_for(settings, data)), None
         if validated:
             start = self._folder.model if self._record.module else self._paths.get("pretrained")
             rebuild = partial(uncut_model, engine, self._plan, self._record, data, start)
-            trained = Validated(data.fields("validation"), np.array(validated), rebuild, earlier)
+            trained = Kept(data.fields("validation"), np.array(validated), rebuild, earlier)
             check = SavedModelCheck(*shared, settings, trained)
         return evaluate(*shared, data.fields("test"), self._heartbeat, check)
 
@@ -142,6 +163,17 @@ def main(request_path: str, reply_path: str) -> None:
     if "group" not in request:
         return write_json(Path(reply_path), _answer(request, Heartbeat(), ()))
 
+    while True:
+        _work_in_group(request, Path(reply_path))
+        following = Path(request["next"])
+        while not following.exists():
+            time.sleep(0.02)
+        request = json.loads(following.read_bytes())
+        reply_path = request["reply"]
+
+
+def _work_in_group(request: dict[str, Any], reply_path: Path) -> None:
+    """It returns only if the worker is kept for a next request."""
     group = Membership.from_json(request["group"])
     files = HostFiles(Path(request["arguments"]["paths"]["run"]))
     heartbeat = Heartbeat(group.host, group.attempt, group.names)
@@ -153,9 +185,14 @@ def main(request_path: str, reply_path: str) -> None:
         reply = _answer(request, heartbeat, group.addresses)
         heartbeat.expect_pause()
         sys.stdout.flush()
+        if "next" in request:
+            heartbeat.ended.set()
+            files.post(reply_path, reply)
+            gc.collect()  # the devices' memory is needed for the next state
+            return
         for stream in (1, 2):  # the engine would log the other hosts' exit as a fatal error
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-        files.post(Path(reply_path), reply)
+        files.post(reply_path, reply)
         threading.Event().wait()  # exiting before the other hosts would look like a crash to them
 
 
@@ -172,6 +209,7 @@ def _answer(
         return {"stopped": stopped.step}
     except MeshrunError as error:
         kind = {"exit_status": error.exit_status, "transient": isinstance(error, TransientError)}
+        kind["diverged"] = isinstance(error, DivergedError)
         return {"error": scrub(str(error)), **kind}
     except (Exception, SystemExit) as error:
         traceback.print_exc()
