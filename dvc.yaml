@@ -1,6 +1,6 @@
 # Four stages for each experiment in params.yaml's list `repro`.
 stages:
-  # Notes the hashes of your own photos and model code, whose paths this file cannot look up.
+  # Notes the hashes of your photos, model code and `init_from`, which this file cannot look up.
   watch:
     foreach: ${repro}
     do:
@@ -8,8 +8,7 @@ stages:
       always_changed: false  # the stage switches this on once there are such files
       params:
         - datasets
-        - experiments.${item}.dataset
-        - experiments.${item}.model
+        - experiments.${item}
       outs:
         - outputs/${item}/watched-data.json:
             persist: true

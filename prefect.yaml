@@ -21,6 +21,13 @@ deployments:
       experiment: mnist
       vary: {devices: [1, 2]}
 
+  - name: default
+    entrypoint: flows/sweep.py:sweep
+    description: Search an experiment's settings, and choose among them on validation.
+    parameters:
+      experiment: mnist
+      vary: {optimizer.learning_rate: "log:1e-3..1e-1"}
+
   # It gets a schedule for each experiment that has the key `retrain` in params.yaml.
   - name: default
     entrypoint: flows/retrain.py:retrain

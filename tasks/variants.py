@@ -1,4 +1,4 @@
-"""The tasks of a comparison."""
+"""The tasks of a comparison and of a sweep."""
 
 import textwrap
 from typing import Any
@@ -20,6 +20,11 @@ def expand(
 @task(name="variant", task_run_name="{variant.name}", cache_policy=NO_CACHE)
 def train(comparison: meshrun.Comparison, variant: meshrun.Variant) -> dict[str, Any]:
     return comparison.run(variant)
+
+
+@task(task_run_name="trial {number}", cache_policy=NO_CACHE)
+def trial(search: meshrun.Sweep, number: int) -> dict[str, Any]:
+    return search.run()
 
 
 def show(comparison: meshrun.Comparison) -> None:

@@ -15,6 +15,8 @@ from meshrun.services.flow_logs import log_to_prefect
 from meshrun.sharding.plan import Plan
 from meshrun.studies.comparison import Comparison, compare, start_comparison
 from meshrun.studies.regression import NotOkError, regress
+from meshrun.studies.sweeping.starting import start_sweep, sweep
+from meshrun.studies.sweeping.sweep import Sweep
 from meshrun.studies.tuning.search import tune
 from meshrun.studies.variants import Grid, Variant, expand
 from meshrun.studies.verification import verify
@@ -40,6 +42,7 @@ __all__ = [
     "PreparedData",
     "Retraining",
     "Run",
+    "Sweep",
     "Variant",
     "Workspace",
     "checked_out",
@@ -65,6 +68,8 @@ __all__ = [
     "start_comparison",
     "start_retraining",
     "start_run",
+    "start_sweep",
+    "sweep",
     "train",
     "tune",
     "unfinished_run",

@@ -212,6 +212,7 @@ def run(
 
 
 app.command()(studies.compare)
+app.command()(studies.sweep)
 app.command()(studies.verify)
 app.command()(studies.regress)
 app.command()(studies.tune)
@@ -296,6 +297,8 @@ def _show_result(result: Any, as_json: bool) -> None:
         return retraining.show_decision(result, as_json)
     if {"verdict", "ratio", "table"} <= keys:
         studies.show_regression(result, as_json)
+    if {"best", "trials", "table"} <= keys:
+        studies.show_sweep(result, as_json)
     is_run = {"weights_sha256", "mlflow_url"} <= keys
     text = describe_result(Result.from_json(result)) if is_run else str(result)
     show(result, text, as_json=as_json)

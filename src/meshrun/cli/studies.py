@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from meshrun.cli.options import Engines, Experiment, Json, Set, listed
-from meshrun.cli.terminal import show, show_with_links
+from meshrun.cli.terminal import describe_links, show, show_with_links
 from meshrun.config.workspace import Workspace
 from meshrun.progress import log, parse_size
 from meshrun.reports import tables
@@ -53,6 +53,52 @@ def compare(
         show_with_links(error.result, tables.comparison(error.result), as_json)
         raise typer.Exit(error.exit_status) from None
     show_with_links(result, tables.comparison(result), as_json)
+
+
+def sweep(
+    experiment: Experiment,
+    vary: Annotated[
+        list[str] | None,
+        Option(
+            metavar="KEY=LOW..HIGH",
+            help="A range for a key of the experiment; or log:LOW..HIGH, or A,B. Repeatable.",
+        ),
+    ] = None,
+    trials: Annotated[int | None, Option(metavar="N", help="How many; by default 10.")] = None,
+    seed: Annotated[
+        int | None, Option(metavar="N", help="Of the search; by default the experiment's.")
+    ] = None,
+    prune: Annotated[
+        bool, Option(help="End a trial that is behind the finished ones at a validation.")
+    ] = True,
+    resume: Annotated[
+        bool,
+        Option(
+            "--resume", help="Go on with the newest unfinished sweep, as the same command does."
+        ),
+    ] = False,
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Search settings, choose on validation, and score the best on the test split.
+
+    Exits with 1 if no trial finished.
+    """
+    from meshrun.studies.sweeping import starting
+
+    options: dict[str, Any] = {"trials": trials, "seed": seed, "prune": prune, "resume": resume}
+    try:
+        result = starting.sweep(experiment, vary, overrides=overrides, **options)
+    except starting.NoWinnerError as error:
+        result = error.result
+    show_sweep(result, as_json)
+
+
+def show_sweep(result: Mapping[str, Any], as_json: bool) -> NoReturn:
+    """The lines for params.yaml come last."""
+    *table, ending = result["table"].split("\n\n")
+    show(result, "\n" + "\n\n".join([*table, describe_links(result), ending]), as_json=as_json)
+    raise typer.Exit(0 if result["best"] else 1)
 
 
 def verify(

@@ -26,6 +26,7 @@ class Retrain(Section):
     margin: Annotated[Number, Field(gt=0, lt=1)] | None = None
     max_relabelled: Annotated[Number, Field(ge=0, le=1)] = 0.05
     max_recall_drop: Annotated[Number, Field(ge=0, le=1)] = 0.5
+    from_champion: bool = False
     push: bool = True
     keep_runs: Count = 10
     webhook: str | None = Field(default=None, repr=False)

@@ -1,5 +1,6 @@
 """run.json: what was asked for, and the data, machine and code that it ran on."""
 
+from collections.abc import Sequence
 from dataclasses import field
 from functools import cached_property
 from typing import Any
@@ -88,6 +89,19 @@ class Parent(Document):
     created: float
 
 
+class Origin(Document):
+    """The trained model that `init_from` named."""
+
+    reference: str  # one that goes on naming it, as `latest` would not
+    name: str
+    experiment: str | None
+    mlflow_run_id: str | None
+    model_sha256: str
+    classes: list[str]
+    fresh: Sequence[str] = ()  # the run's variables that were not taken from it
+    unused: Sequence[str] = ()  # its variables that the run does not have
+
+
 class ModuleRecord(Document):
     """Of a model that is written in PyTorch."""
 
@@ -125,6 +139,7 @@ class Record(Document):
     code: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each file of an own model
     pretrained_sha256: str | None
     module: ModuleRecord | None = None
+    origin: Origin | None = None
     parent: Parent | None = None
     began: Beginning | None = None
 

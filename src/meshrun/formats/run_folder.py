@@ -33,6 +33,7 @@ class RunFolder:
         self.digest = path / "digest.json"
         self.receipt = path / "mlflow.json"  # how much of the run MLflow has
         self.checkpoints = path / "checkpoints"
+        self.initial = self.checkpoints / "initial.npz"  # the weights that `init_from` gave
         self.worker_log = self.log_of(0)
 
     @property

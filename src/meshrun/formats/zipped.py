@@ -1,7 +1,7 @@
 """Stored zip archives, such as .npz and .keras files. Zip keeps a checksum of each member."""
 
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,14 @@ def checked_members(path: Path) -> list[str]:
 def read_npz(path: Path) -> dict[str, NDArray[Any]]:
     with _reading(path), path.open("rb") as stream:
         return dict(np.lib.npyio.NpzFile(stream))
+
+
+def write_npz(path: Path, arrays: Iterable[tuple[str, NDArray[Any]]]) -> None:
+    """Unlike `np.savez`, it holds one array at a time."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays:
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
+                np.lib.format.write_array(stream, array, allow_pickle=False)
 
 
 def is_whole(path: Path) -> bool:

@@ -70,6 +70,10 @@ def adapter_paths(path: str) -> tuple[str, str]:
     return f"{path}.lora_A", f"{path}.lora_B"
 
 
+def is_adapter(path: str) -> bool:
+    return path.endswith(adapter_paths(""))
+
+
 def with_adapters(
     variables: Sequence[Mapping[str, Any]], adapted: Collection[str], lora: Any, output_axis: int
 ) -> list[Mapping[str, Any]]:

@@ -15,6 +15,7 @@ from meshrun.data.dataset import Dataset, dataset_in
 from meshrun.data.sources.source import Profile
 from meshrun.engines import ENGINES
 from meshrun.errors import InputError, unknown
+from meshrun.formats.record import Origin
 from meshrun.launch.environment import Environment
 from meshrun.models import with_defaults
 from meshrun.models.code import Code, code_of
@@ -39,12 +40,14 @@ class Job:
     environments: dict[str | None, Environment] = field(
         default_factory=dict, repr=False, compare=False
     )
+    # What each `init_from` stood for when it was first looked up.
+    origins: dict[str, Origin] = field(default_factory=dict, repr=False, compare=False)
 
     def varied(self, overrides: Mapping[str, Any]) -> "Job":
         """A variant of this job, as a study makes them. params.yaml is not read again."""
         layers = (*self.layers, dict(overrides))
         job = _job(self.workspace, self.params, self.name, self.fields, layers, self.dataset)
-        return replace(job, environments=self.environments)
+        return replace(job, environments=self.environments, origins=self.origins)
 
     def environment(self) -> Environment:
         """Where its engine's workers run. Each interpreter is asked once for all variants."""

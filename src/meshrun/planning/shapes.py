@@ -38,7 +38,7 @@ def shapes(job: Job) -> Shapes:
         "classes": job.profile.classes,
     }
     if own := code.digests(code.code_of(job.config.model["name"], job.workspace.root)):
-        answer = _of_own_model(json.dumps([request, own]), job.workspace.root, *_workers(job))
+        answer = _of_own_model(json.dumps([request, own]), job.workspace.root, *keras_workers(job))
     else:
         answer = _of_built_in(request, job.workspace)
     return Shapes([Variable(**each) for each in answer["variables"]], answer["activation_bytes"])
@@ -72,7 +72,7 @@ def _of_own_model(request_and_code: str, root: Path, engine: str, python: str) -
     return run_worker("describe", request, WorkerSpec(engine, "cpu", python, root, root))
 
 
-def _workers(job: Job) -> tuple[str, str]:
+def keras_workers(job: Job) -> tuple[str, str]:
     """The job's engine and interpreter, unless it is being planned for another machine."""
     engine = job.config.engine
     with suppress(InputError):

@@ -57,18 +57,12 @@ def write_page(
     target: float,
 ) -> None:
     """`absent` are the runs that have no result, each with the reason."""
-    pages = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    pages.filters |= {"size": size, "mesh": format_mesh, "as": lambda x, style: format(x, style)}
     drawn = entries[:_MOST_DRAWN]
     ends = [end for entry in entries for end in entry.accuracy("test")]
     marks = curves.ticks(min(ends), max(ends))
-    text = pages.get_template("page.html").render(
+    render(
+        "page.html",
+        path,
         title=title,
         entries=entries,
         drawn=drawn,
@@ -81,6 +75,18 @@ def write_page(
         scaling=findings.scaling(entries),
         plans=findings.plans(entries),
     )
+
+
+def render(template: str, path: Path, **values: Any) -> None:
+    pages = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters |= {"size": size, "mesh": format_mesh, "as": lambda x, style: format(x, style)}
+    text = pages.get_template(template).render(values)
     with atomic(path) as draft:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 

@@ -113,7 +113,7 @@ class Retraining:
         self._data = data = self._stack.enter_context(pinned(workspace, self._prepared))
         self._job = job = self._job.knowing(Profile.of(data))
         self._examples = ExampleIndex.of(data)
-        planned = plan_training(job, detect_hardware(), data)
+        planned = plan_training(self._with_its_start(job), detect_hardware(), data)
         # The code may have been edited since `is_due`, and what the run trains with counts.
         self._inputs = changes.inputs_of(job, data, self._settings)
         with open_run(planned, data, tags=self._tags, on_tracked=self._on_tracked) as run:
@@ -123,6 +123,14 @@ class Retraining:
             run.evaluate()
             remove(run.folder.checkpoints)  # nothing resumes a challenger
         self._folder, self._delivery = run.folder, run.delivery
+
+    def _with_its_start(self, job: Job) -> Job:
+        if not changes.wants_champion(job, self._settings):
+            return job
+        if champion := self._registry.champion():
+            return job.varied({"init_from": f"models:/{job.name}/{champion.number}"})
+        log.info("There is no champion to start from yet.")
+        return job.varied({"init_from": None}) if changes.names_champion(job) else job
 
     def decide(self) -> str:
         """Judge the challenger, record that, and return `promoted` or `rejected`.

@@ -13,19 +13,35 @@ from meshrun.formats.record import Record
 from meshrun.models import code
 from meshrun.planning.job import Job
 from meshrun.planning.pretrained import weights_digest
+from meshrun.runs.origins import origin_of
+from meshrun.tracking.registry import ALIAS
 
 Inputs = dict[str, str]
 RECIPE = ("parameters", "code")
 
 
 def inputs_of(job: Job, data: PreparedData, settings: Retrain) -> Inputs:
-    inputs = {
+    inputs: dict[str, Any] = {
         # Without defaults, so that a key which a later release adds is no change.
         "parameters": job.config.model_dump(mode="json", exclude_defaults=True),
         "code": [code.digests(job.code()), weights_digest(job)],
         "gate": settings.gate,
     }
+    # The experiment's own runs are no input, or each attempt would call for another.
+    origin = None if wants_champion(job, settings) else origin_of(job)
+    if origin and origin.experiment != job.name:
+        inputs["code"] = [inputs["code"], origin.model_sha256]
+    if settings.from_champion:
+        inputs["parameters"] = [inputs["parameters"], "from_champion"]
     return {"data": data.fingerprint[:16]} | {k: json_sha256(v)[:16] for k, v in inputs.items()}
+
+
+def wants_champion(job: Job, settings: Retrain) -> bool:
+    return settings.from_champion or names_champion(job)
+
+
+def names_champion(job: Job) -> bool:
+    return job.config.init_from == f"models:/{job.name}@{ALIAS}"
 
 
 def in_data(

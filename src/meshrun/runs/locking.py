@@ -20,7 +20,7 @@ CLEANUP_LOCK = ".tidying"  # a clean-up holds it with _LOCK, and is short enough
 UNREPORTED = ".died"  # marks a killed run, until retraining has reported it to its webhook
 _STARTING = ".beginning"  # there until run.json has been written
 # What a command may leave if it is killed before that.
-_FIRST_FILES = ("plan.json", "plan.png", "code", "events.jsonl")
+_FIRST_FILES = ("plan.json", "plan.png", "code", "checkpoints", "events.jsonl")
 
 
 def check_free(out: Path) -> None:

@@ -15,7 +15,7 @@ from meshrun.progress import log
 from meshrun.runs.finding import run_folders, with_records
 
 # These may change on resuming: they say where and how a run computes, and not what.
-_MAY_CHANGE = {
+MAY_CHANGE = {
     *("engine", "python", "accelerator", "devices", "processes", "launcher", "slurm"),
     *("mesh", "batch_axes", "sharding", "rewrites", "matmul_precision", "log_every", "log_devices"),
     *("checkpoint_every", "stop_at_step", "restarts", "stall_seconds", "profile"),
@@ -65,23 +65,25 @@ def resumed(job: Job, out: Path | str | None = None) -> Job:
         raise InputError(f"--resume: {path} was made by a meshrun that had no checkpoints.")
     had, asked = record.experiment, record.asked
     if record.experiment_name != job.name:
-        raise _refusal(path, [f"experiment: was {record.experiment_name}, is {job.name}"])
+        raise refusal(path, [f"experiment: was {record.experiment_name}, is {job.name}"])
     now, pins = job.config.model_dump(mode="json"), {"batch_size": had["batch_size"]}
     if now["schedule"] in (asked["schedule"], had["schedule"]):
         now["schedule"] = pins["schedule"] = had["schedule"]
+    if "init_from" in had and now.get("init_from") == asked.get("init_from"):
+        now["init_from"] = had["init_from"]  # which is what `latest`, say, stood for then
     share = now["batch_size_per_device"]
     if share and share in (asked["batch_size_per_device"], had["batch_size_per_device"]):
         now["batch_size"] = had["batch_size"]
     elif share:
-        raise _refusal(path, [f"the batch: was {had['batch_size']} in all, is {share} a device"])
+        raise refusal(path, [f"the batch: was {had['batch_size']} in all, is {share} a device"])
     now["batch_size"] = now["batch_size"] or DEFAULT_BATCH_SIZE
-    free = _MAY_CHANGE | {"batch_size_per_device"}
+    free = MAY_CHANGE | {"batch_size_per_device"}
     free |= {"epochs", "steps"} if had["schedule"]["name"] in _OPEN_ENDED else set()
     # A key that the record lacks is no change while it has its default.
     compared = (had.keys() | job.config.model_dump(exclude_defaults=True).keys()) - free
     flat = (dict(dotted({k: v for k, v in each.items() if k in compared})) for each in (had, now))
-    if changes := _changes(*flat):
-        raise _refusal(path, changes)
+    if changes := changes_between(*flat):
+        raise refusal(path, changes)
     same_request = (now[key] == asked[key] for key in ("accelerator", *_TUNED))
     if job.config.engine == AUTO and all(same_request):
         pins |= {key: had[key] for key in _TUNED}  # keep its first choice, despite later tuning
@@ -92,8 +94,8 @@ def resumed(job: Job, out: Path | str | None = None) -> Job:
 def continued(folder: RunFolder, new: Record) -> Record:
     """The run's record, updated from `new` for resuming. Its data and code must be the same."""
     old = folder.read_record()
-    if changes := _changes(_inputs(old), _inputs(new)):
-        raise _refusal(folder.path, changes)
+    if changes := changes_between(_inputs(old), _inputs(new)):
+        raise refusal(folder.path, changes)
     asked, share = (new.asked or {})["batch_size_per_device"], new.settings.batch_size_per_device
     if asked and old.settings.batch_size_per_device != share:
         text = "The run keeps its global batch of %d, so batch_size_per_device is %d here, not %d."
@@ -110,7 +112,7 @@ def _inputs(record: Record) -> dict[str, str]:
     }
 
 
-def _changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+def changes_between(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     return [
         f"{key}: was {before.get(key, 'absent')}, is {now.get(key, 'absent')}"
         for key in sorted({*before, *now})
@@ -118,7 +120,7 @@ def _changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
     ]
 
 
-def _refusal(path: Path, changes: list[str]) -> InputError:
+def refusal(path: Path, changes: list[str]) -> InputError:
     listing = "".join(f"\n  {change}" for change in changes)
     return InputError(
         f"cannot resume {path}, since this has changed:{listing}\n"

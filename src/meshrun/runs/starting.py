@@ -18,7 +18,7 @@ from meshrun.planning.modules import description_of, traced_module
 from meshrun.planning.plans import PlannedJob
 from meshrun.planning.pretrained import fetch_weights
 from meshrun.progress import log
-from meshrun.runs import recovery, resuming
+from meshrun.runs import origins, recovery, resuming
 from meshrun.runs.finding import remember_location
 from meshrun.runs.lifecycle import tracked
 from meshrun.runs.locking import beginning, check_free, claim, close_if_dead
@@ -51,7 +51,7 @@ def open_run(
     pretrained, code = fetch_weights(job, plan), job.code()
     record = describe_run(planned, data, tags)
     record = replace(record, name=name or record.name, parent=parent, code=digests(code))
-    record = _with_its_start(record, job, pretrained)
+    record = origins.with_origin(_with_its_start(record, job, pretrained), job, plan)
     folder = RunFolder(Path(job.resumes or out or job.workspace.runs / record.name).absolute())
     if not job.resumes:
         check_free(folder.path)
@@ -64,6 +64,8 @@ def open_run(
             check_free(folder.path)  # again, now that the folder is locked
         if not finished:
             with beginning(folder):
+                if record.origin:
+                    origins.write_initial(folder, record.origin, job, plan)
                 _write(folder, record, plan, code)
         if not parent:
             remember_location(job.workspace, folder, record.id)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from meshrun.files import atomic, write_json
@@ -16,7 +17,7 @@ from meshrun.hardware.machine import Hardware
 from meshrun.planning.job import Job
 from meshrun.planning.plans import PlannedJob
 from meshrun.runs.lifecycle import tracked
-from meshrun.runs.locking import claim, end_run
+from meshrun.runs.locking import claim, close_if_dead, end_run
 from meshrun.runs.provenance import describe_origin
 from meshrun.runs.run import Run
 from meshrun.runs.starting import open_run
@@ -26,12 +27,20 @@ from meshrun.tracking.uploader import Uploader
 
 
 class ParentRun:
-    def __init__(self, job: Job, hardware: Hardware, kind: str, tags: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        hardware: Hardware,
+        kind: str,
+        tags: Mapping[str, str],
+        resumes: Path | None = None,
+    ) -> None:
         self._job, self._hardware, self._tags = job, hardware, dict(tags)
-        self._store = Store(job.workspace)
+        self._store, self._resumes = Store(job.workspace), resumes
         record = describe_origin(job, f"{job.name}-{kind}", hardware, {"kind": kind, **tags})
+        self.folder = RunFolder(resumes or job.workspace.runs / record.name)
+        record = self.folder.read_record() if resumes else record
         self._record, self._kind, self._children, self._has_view = record, kind, 0, False
-        self.folder = RunFolder(job.workspace.runs / record.name)
         self._link = Parent(id=record.id, name=record.name, created=record.created)
         self.result: dict[str, Any] = {}
 
@@ -41,7 +50,11 @@ class ParentRun:
     ) -> Iterator[None]:
         """The parent run lasts as long as the block. `result` is complete after it."""
         with claim(self.folder):
-            delivery = self._begin(self.folder, replace(self._record, experiment=dict(parameters)))
+            if self._resumes:
+                close_if_dead(self.folder)
+            # MLflow does not let a parameter change.
+            experiment = self._record.experiment or dict(parameters)
+            delivery = self._begin(self.folder, replace(self._record, experiment=experiment))
             try:
                 with tracked(delivery, on_tracked):
                     yield
@@ -52,14 +65,16 @@ class ParentRun:
                     self.result["mlflow_charts_url"] = charts
 
     def child(
-        self, name: str, planned: PlannedJob, data: PreparedData
+        self, name: str, planned: PlannedJob, data: PreparedData, folder: RunFolder | None = None
     ) -> AbstractContextManager[Run]:
-        out = self._next_folder(name).path
+        out = (folder or self._next_folder(name)).path
         return open_run(planned, data, out=out, tags=self._tags, name=name[:250], parent=self._link)
 
-    def refused(self, name: str, settings: Mapping[str, Any], reason: str) -> None:
+    def refused(
+        self, name: str, settings: Mapping[str, Any], reason: str, folder: RunFolder | None = None
+    ) -> None:
         """Record a variant that could not start as a FAILED child run."""
-        folder = self._next_folder(name)
+        folder = folder or self._next_folder(name)
         record = describe_origin(self._job, name, self._hardware, self._tags)
         record = replace(record, name=name[:250], parent=self._link, experiment=dict(settings))
         with claim(folder):
@@ -105,8 +120,11 @@ class ParentRun:
 
     def _next_folder(self, name: str) -> RunFolder:
         self._children += 1
+        return self.folder_of(name, self._children)
+
+    def folder_of(self, name: str, number: int) -> RunFolder:
         words = re.findall(r"\w+", name, re.ASCII)
-        return RunFolder(self.folder.path / "-".join([f"{self._children:02}", *words])[:80])
+        return RunFolder(self.folder.path / "-".join([f"{number:02}", *words])[:80])
 
     def _begin(self, folder: RunFolder, record: Record) -> Delivery:
         folder.events.path.touch()

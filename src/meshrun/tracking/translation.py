@@ -7,7 +7,7 @@ from typing import Any
 from meshrun.formats import events
 from meshrun.formats.dotted import dotted
 from meshrun.formats.events import GRADIENT_NORM
-from meshrun.formats.record import Record
+from meshrun.formats.record import Origin, Record
 
 _EVERY_STEP = 10_000  # after this step, the loss too is sent only every `log_every` steps
 _MOST_CLASSES = 100  # with metrics of their own; class_scores.json has them all
@@ -91,6 +91,7 @@ def tags(record: Record) -> dict[str, str]:
         "data_fingerprint": data and data.fingerprint,
         "dvc_hash": data and data.dvc_hash,
         "pretrained_sha256": record.pretrained_sha256,
+        "init_from": record.origin and _origin_tags(record.origin),
         "hub_revision": record.module and record.module.hub_revision,
         "hardware": began.hardware.summary,
         "hardware.cpu_cores": began.hardware.devices[-1]["cores"],
@@ -104,6 +105,11 @@ def tags(record: Record) -> dict[str, str]:
         **record.tags,
     }
     return dict(dotted({key: value for key, value in found.items() if value is not None}))
+
+
+def _origin_tags(origin: Origin) -> dict[str, str]:
+    found = {"name": origin.name, "run_id": origin.mlflow_run_id, "sha256": origin.model_sha256}
+    return {key: value for key, value in found.items() if value}
 
 
 def resume_tags(event: events.Resumed) -> dict[str, str]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from meshrun.engines.interface import Engine
@@ -20,7 +21,7 @@ from meshrun.objectives.interface import Arrays, Objective
 from meshrun.sharding.plan import Plan
 from meshrun.training.features import Features
 
-describe_model = factory.describe
+describe_model, load_keras_model = factory.describe, factory.load
 
 
 class Components(NamedTuple):
@@ -53,15 +54,21 @@ def _created(
     record: Record,
     data: PreparedData,
     pretrained: Path | None,
+    initial: Path | None,
     *,
     cut_trunk: bool,
 ) -> tuple[Model, Trunk | None]:
     settings, shapes = record.settings, {v.path: v.shape for v in plan.variables}
+    given = np.load(initial) if initial else {}
     if record.module:
         assert pretrained
-        model, trunk = torch_factory.create(settings, engine, pretrained, cut_trunk=cut_trunk)
+        model, trunk = torch_factory.create(
+            settings, engine, pretrained, given, cut_trunk=cut_trunk
+        )
     else:
-        model, trunk = factory.create(settings, data, engine, pretrained, cut_trunk=cut_trunk)
+        model, trunk = factory.create(
+            settings, data, engine, pretrained, given, cut_trunk=cut_trunk
+        )
     if any(adapter_paths(variable.path)[0] in shapes for variable in model.trainable):
         lora, axis = settings.model["lora"], _output_axis(record)
         model = WithAdapters(model, shapes, lora, settings.seed, axis)
@@ -69,11 +76,16 @@ def _created(
 
 
 def uncut_model(
-    engine: Engine, plan: Plan, record: Record, data: PreparedData, pretrained: Path | None
+    engine: Engine,
+    plan: Plan,
+    record: Record,
+    data: PreparedData,
+    pretrained: Path | None,
+    initial: Path | None,
 ) -> Model:
     """The model that a run trains, but with its trunk and in float32, as it is saved."""
     record = replace(record, experiment=record.experiment | {"precision": "float32"})
-    return _created(engine, plan, record, data, pretrained, cut_trunk=False)[0]
+    return _created(engine, plan, record, data, pretrained, initial, cut_trunk=False)[0]
 
 
 def components_for(
@@ -84,12 +96,16 @@ def components_for(
     events: EventLog,
     pretrained: Path | None,
     features: Path | None,
+    initial: Path | None = None,
 ) -> Components:
-    """`pretrained` is an .npz file, and `features` the folder of the feature cache."""
+    """`pretrained` is an .npz file, and `features` the folder of the feature cache.
+
+    `initial` is an .npz file of the weights that `init_from` gave, which come before all others.
+    """
     settings, train, validation = record.settings, data.fields("train"), data.fields("validation")
     unchanging = settings.model.get("freeze") and not settings.augment
     cut_trunk = bool(features and unchanging and plan.processes == 1)
-    model, trunk = _created(engine, plan, record, data, pretrained, cut_trunk=cut_trunk)
+    model, trunk = _created(engine, plan, record, data, pretrained, initial, cut_trunk=cut_trunk)
     objective = objective_for(settings, data)
     if trunk and features:
         keys = ("engine", "accelerator", "matmul_precision")

@@ -30,6 +30,7 @@ from meshrun.formats.host_files import Attempt, HostFiles, Membership, is_disk_f
 from meshrun.formats.prepared import PreparedData
 from meshrun.formats.record import Settings
 from meshrun.formats.run_folder import RunFolder
+from meshrun.formats.zipped import write_npz
 from meshrun.models import own
 from meshrun.privacy import scrub
 from meshrun.sharding.plan import Layout, Plan
@@ -61,6 +62,7 @@ class RunJobs:
         # The command alone writes events.jsonl, and copies this file into it.
         self._folder.events = EventLog(self._paths["events"], create=False)
         self._record, self._plan = self._folder.read_record(), self._folder.read_plan()
+        self._initial = self._folder.initial if self._record.origin else None
         settings = self._record.settings
         options = _options(self._paths["cache"] / settings.engine, settings.matmul_precision)
         options = options._replace(pytorch_axes=bool(self._record.module))
@@ -77,7 +79,7 @@ class RunJobs:
         from meshrun.training.components import components_for
 
         engine, plan, events = self._engine, self._plan, self._folder.events
-        paths = self._paths.get("pretrained"), self._paths.get("features")
+        paths = self._paths.get("pretrained"), self._paths.get("features"), self._initial
         components = components_for(engine, plan, self._record, self._data, events, *paths)
         return engine, plan, self._record.settings, components
 
@@ -113,7 +115,9 @@ class RunJobs:
         shared, check = (engine, self._plan, self._folder, objective_for(settings, data)), None
         if validated:
             start = self._folder.model if self._record.module else self._paths.get("pretrained")
-            rebuild = partial(uncut_model, engine, self._plan, self._record, data, start)
+            rebuild = partial(
+                uncut_model, engine, self._plan, self._record, data, start, self._initial
+            )
             trained = Kept(data.fields("validation"), np.array(validated), rebuild, earlier)
             check = SavedModelCheck(*shared, settings, trained)
         return evaluate(*shared, data.fields("test"), self._heartbeat, check)
@@ -123,6 +127,15 @@ def describe(model: dict[str, Any], image_shape: list[int], classes: int) -> dic
     from meshrun.training.components import describe_model
 
     return describe_model(model, image_shape, classes)
+
+
+def weights(model: str, paths: list[str], output: str) -> None:
+    """Write a Keras file's weights under the `paths` of its plan, since loading may change one."""
+    from meshrun.training.components import load_keras_model
+
+    values = load_keras_model(Path(model))[1]
+    names = paths or [variable.path for variable, _ in values]
+    write_npz(Path(output), zip(names, (value for _, value in values), strict=False))
 
 
 def trace(cache: str, **request: Any) -> str | None:
@@ -152,7 +165,9 @@ def _options(cache: Path, matmul_precision: str) -> Options:
     return Options(cache, matmul_precision == "highest", cores=int(os.environ[CORES]))
 
 
-_JOBS: dict[str, Callable[..., object]] = {"describe": describe, "trace": trace, "predict": predict}
+_JOBS: dict[str, Callable[..., object]] = {
+    job.__name__: job for job in (describe, weights, trace, predict)
+}
 
 
 def main(request_path: str, reply_path: str) -> None:

@@ -21,9 +21,14 @@ def note_data(workspace: Workspace, experiment: str, signature: str | None) -> N
 
 
 def note_model(
-    workspace: Workspace, experiment: str, code: Mapping[str, str], weights: str | None
+    workspace: Workspace,
+    experiment: str,
+    code: Mapping[str, str],
+    weights: str | None,
+    origin: str | None,
 ) -> None:
     document = {"version": _FORMAT, "code": code, "weights": weights}
+    document |= {"init_from": origin} if origin else {}  # otherwise DVC would see a change
     write_json(_file(workspace, experiment, "model"), document)
 
 
@@ -33,7 +38,7 @@ def keep_watching(workspace: Workspace) -> None:
     text = pipeline.read_bytes() if pipeline.exists() else b""
     if not (switch := _SWITCH.search(text)):
         log.warning(
-            "dvc.yaml has no stage `watch`, so DVC will not see your photos or your model change. "
+            "dvc.yaml has no stage `watch`, so DVC will not see your photos or a model change. "
             "Copy dvc.yaml from a new `meshrun init`."
         )
     elif switch[2] == b"false":

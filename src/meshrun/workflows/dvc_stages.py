@@ -14,6 +14,7 @@ from meshrun.models import code
 from meshrun.planning.detection import detect_hardware
 from meshrun.planning.job import Job
 from meshrun.planning.pretrained import weights_digest
+from meshrun.runs.origins import origin_of
 from meshrun.runs.starting import open_run, reopen_run
 from meshrun.versioning import watching
 from meshrun.versioning.datasets import prepare_untracked, signature
@@ -35,7 +36,9 @@ def watch(job: Job) -> None:
     workspace = job.workspace
     _watch_own_files(job)
     watching.note_data(workspace, job.name, signature(replace(job.dataset, stages=[job.name])))
-    watching.note_model(workspace, job.name, code.digests(job.code()), weights_digest(job))
+    origin = origin_of(job)
+    digests = code.digests(job.code()), weights_digest(job), origin.model_sha256 if origin else None
+    watching.note_model(workspace, job.name, *digests)
 
 
 def prepare(job: Job) -> PreparedData:
@@ -79,7 +82,7 @@ def evaluate(job: Job) -> None:
 
 def _watch_own_files(job: Job) -> None:
     own_weights = job.config.model.get("weights") != "imagenet" and weights_digest(job)
-    if job.code() or own_weights or job.dataset.source.may_change:
+    if job.code() or own_weights or job.config.init_from or job.dataset.source.may_change:
         watching.keep_watching(job.workspace)
 
 

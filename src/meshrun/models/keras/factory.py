@@ -1,10 +1,11 @@
 """The three ways in which a worker gets a Keras model: to plan it, train it, or run it."""
 
 import math
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -58,17 +59,21 @@ def create(
     data: PreparedData,
     engine: Compiler,
     pretrained: Path | None,
+    initial: Mapping[str, NDArray[Any]] = {},
     *,
     cut_trunk: bool,
 ) -> tuple[Model, Trunk | None]:
     """With `cut_trunk`, a model that has a frozen trunk is returned as its head and that trunk."""
     build = partial(building.build, settings.model, data.image_shape, len(data.classes))
-    model, trunk, given = build(settings.precision), None, np.load(pretrained) if pretrained else {}
+    model, trunk = build(settings.precision), None
+    given = ChainMap[str, Any](cast(Any, initial), np.load(pretrained) if pretrained else {})
     is_own = code.is_own(settings.model["name"])
     freeze(model, settings.model)
     from_data = running_statistics.starting_from_data(model, given)
     wrap = partial(KerasModel, seed=settings.seed, pretrained=given, from_data=from_data)
-    derive_state(model, partial(initial_value, seed=settings.seed))
+    derive_state(
+        model, lambda v: given[v.path] if v.path in given else initial_value(v, settings.seed)
+    )
     with building.unallocated():  # or the torch back end gives every variable a gradient
         drawing = trial.drawing_layers(model, data.image_shape) if is_own and cut_trunk else None
         parts = trunk_and_head(model, drawing) if cut_trunk else None

@@ -1,10 +1,12 @@
 """The two ways in which a worker gets a traced module: to train it, or to run a saved one."""
 
 import hashlib
-from collections.abc import Collection
+from collections import ChainMap
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 from numpy.typing import NDArray
 
 from meshrun.errors import InputError
@@ -22,10 +24,17 @@ def _graphs(file: stored.ModuleFile) -> list[Graph]:
 
 
 def create(
-    settings: Settings, engine: Compiler, path: Path, *, cut_trunk: bool
+    settings: Settings,
+    engine: Compiler,
+    path: Path,
+    initial: Mapping[str, NDArray[Any]] = {},
+    *,
+    cut_trunk: bool,
 ) -> tuple[Model, Trunk | None]:
     """With `cut_trunk`, a model that has a frozen trunk is returned as its head and that trunk."""
     file, trunk = stored.ModuleFile(path), None
+    if initial:
+        _start_from(file, initial)
     graphs, variables = _graphs(file), file.description["variables"]
     computing = Computing(
         engine, settings.rewrites, settings.precision, settings.accelerator == "cpu"
@@ -44,6 +53,17 @@ def create(
         digest = hashlib.sha256(b"".join(file.tensors[name].tobytes() for name in constants))
         trunk = Trunk(model, f"{architecture} {digest.hexdigest()} {settings.precision}", shape)
     return GraphModel(file, graphs[0], graphs[1], variables, computing, settings.augment), trunk
+
+
+def _start_from(file: stored.ModuleFile, initial: Any) -> None:
+    """An exported adapter must then carry whatever is no longer as in the published model."""
+    differing = {path for path in initial if not np.array_equal(initial[path], file.tensors[path])}
+    names = [
+        name for name, (path, _) in file.description["state_dict"].items() if path in differing
+    ]
+    facts, traced = file.description["for_export"], cast(Any, file.tensors)
+    facts["fresh"] = sorted({*facts.get("fresh", []), *names})
+    file.tensors = ChainMap(initial, traced)
 
 
 def _cut(graph: Graph, changing: Collection[str]) -> tuple[Graph, Graph, str] | None:

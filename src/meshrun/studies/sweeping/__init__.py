@@ -1,0 +1,1 @@
+"""`meshrun sweep`: search settings with Optuna, and choose among them on validation."""
