@@ -8,7 +8,8 @@ stages:
       always_changed: false  # the stage switches this on once there are such files
       params:
         - datasets
-        - experiments.${item}
+        - experiments.${item}.dataset
+        - experiments.${item}.model
       outs:
         - outputs/${item}/watched-data.json:
             persist: true

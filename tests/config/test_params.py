@@ -211,3 +211,38 @@ def test_an_experiment_may_be_merged_from_another(bare):
     )
     config = meshrun.load("more").config
     assert (config.batch_size, config.seed) == (24, 3)
+
+
+def test_steps_and_epochs_replace_each_other_in_overrides_but_not_in_one_place(bare):
+    def length(*layers):
+        job = meshrun.load("mnist")
+        for overrides in layers:
+            job = job.varied(overrides)
+        return job.config.epochs, job.config.steps
+
+    assert length({"steps": 7}) == (None, 7)
+    assert length({"steps": 7}, {"epochs": 3}) == (3, None)
+    assert length({"steps": None}) == (2, None)
+    assert "give epochs or steps, not both" in mistake("mnist", {"steps": 7, "epochs": 3})
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ({"average": 1}, "average: should be less than 1"),
+        ({"optimizer.clip_norm": 0}, "clip_norm: should be greater than 0"),
+        ({"optimizer.decay": "kernels"}, "'all' or 'matrices'"),
+        ({"optimizer.learning_rate_factors": [{"match": "(", "factor": 1}]}, "factors.0.match"),
+        ({"optimizer.learning_rate_factors": [{"match": "a", "facto": 1}]}, "mean 'factor'"),
+        ({"schedule.floor": 2}, "floor: should be less than or equal to 1"),
+        ({"init_from": 1234}, "Quote an id that looks like a number"),
+    ],
+)
+def test_a_mistake_in_the_recipe_is_named(bare, overrides, expected):
+    assert expected in mistake("mnist", overrides)
+
+
+def test_a_record_has_the_newer_keys_only_where_they_are_used(bare):
+    keys = meshrun.load("mnist").config.model_dump()
+    assert not {"steps", "average", "init_from", "validate_every"} & keys.keys()
+    assert not {"decay", "clip_norm", "floor"} & {*keys["optimizer"], *keys["schedule"]}

@@ -15,6 +15,18 @@ datasets:
 experiments:
   sharded: {dataset: digits, model: sharded_cnn, batch_size: 96}
   pooled: {dataset: digits, model: pooled_cnn, batch_size_per_device: 64, optimizer: rmsprop}
+  recipe:
+    dataset: digits
+    model: sharded_cnn
+    batch_size: 96
+    steps: 500
+    validate_every: 7
+    average: 0.9
+    optimizer:
+      name: muon
+      decay: matrices
+      clip_norm: 0.1
+      learning_rate_factors: [{match: logits, factor: 0.5}]
 """
 
 
@@ -25,7 +37,7 @@ def shell(new_workspace):
 
 def verify(shell, *arguments, status, **env):
     done = shell.run("meshrun", "verify", *arguments, "--json", status=status, **env)
-    assert "SGD" in done.stderr
+    assert "constant rate" in done.stderr
     assert "in float32, with full matmuls" in done.stderr
     return json.loads(done.stdout)
 
@@ -40,6 +52,7 @@ def verify(shell, *arguments, status, **env):
             3,
             marks=pytest.mark.full,
         ),
+        pytest.param("recipe", ["--devices=2", "--plans=data,fsdp"], 12, marks=pytest.mark.full),
     ],
 )
 def test_engines_devices_and_plans_agree_and_mlflow_has_the_proof(shell, experiment, choice, cells):
@@ -86,6 +99,38 @@ def test_a_planted_fault_is_caught_and_its_layer_named(shell, tmp_path, file, ri
     cell = result["variants"][1]
     assert (cell["status"], cell["first_layer"]) == ("disagrees", layer)
     assert f"the first layer that differs is {layer}" in cell["reason"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("file", "right", "wrong", "reason"),
+    [
+        ("engines/torch_collectives.py", "_summed(torch.stack(of", "(torch.stack(of", "norm"),
+        (
+            "training/optimizers.py",
+            "shards.on_gathered(at, whole, direction)",
+            "whole(direction)",
+            "differs by",
+        ),
+        (
+            "training/averaging.py",
+            "- average) * share",
+            "- average) * (share if type(shards) is Shards else 1)",
+            "",
+        ),
+    ],
+    ids=["each shard's own norm", "Muon on each shard", "no averaging"],
+)
+def test_a_planted_fault_in_the_recipe_is_caught(shell, tmp_path, file, right, wrong, reason):
+    source = shutil.copytree(REPOSITORY / "src/meshrun", tmp_path / "meshrun") / file
+    assert right in source.read_text()
+    source.write_text(source.read_text().replace(right, wrong))
+    choice = ["--engines=jax,torch", "--devices=2", "--plans=fsdp"]
+    result = verify(shell, "recipe", *choice, status=1, PYTHONPATH=str(tmp_path))
+    cells = {cell["name"]: cell for cell in result["variants"]}
+    assert cells["jax, 2 cpu, fsdp"]["status"] == "ok"
+    assert cells["torch, 2 cpu, fsdp"]["status"] == "disagrees"
+    print(cells["torch, 2 cpu, fsdp"]["reason"])
 
 
 @pytest.mark.full

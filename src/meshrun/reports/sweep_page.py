@@ -13,7 +13,7 @@ from meshrun.reports.curves import BOTTOM, LEFT, RIGHT, TOP
 from meshrun.reports.page import render
 
 Row = Mapping[str, Any]
-_MARGIN = 16  # above the axis's scores, where the trials without one are marked
+_MARGIN = 20  # beyond the worst score on the axis, for trials that are off it or have none
 
 
 def write_sweep_page(path: Path, experiment: str, document: Row) -> None:
@@ -37,11 +37,16 @@ def write_sweep_page(path: Path, experiment: str, document: Row) -> None:
 
 def _chart(key: str, values: Row | list[Any], settings: Sequence[Any], document: Row) -> Row:
     trials, best = document["trials"], document["best"]
-    scores = [trial["score"] for trial in trials if trial["score"] is not None] or [0, 1]
     is_loss = document["monitor"] == "validation_loss"
-    # One bad trial's loss would otherwise flatten all the others.
-    is_log = is_loss and 0 < 10 * min(scores) < max(scores)
-    up, y = _axis(min(scores), max(scores), is_log, BOTTOM, TOP + _MARGIN, rounded=True)
+    low, high = _shown(trials)
+    ends = (BOTTOM - 6, TOP + _MARGIN) if is_loss else (BOTTOM - _MARGIN, TOP)
+    up, y = _axis(low, high, is_loss and 0 < 10 * low < high, *ends, rounded=True)
+
+    def height(score: float | None) -> float:
+        if score is not None and low <= score <= high:
+            return y(score)
+        return TOP if is_loss else BOTTOM - 4
+
     if isinstance(values, list):
         names = list(map(format_value, values))
         places = [LEFT + (RIGHT - LEFT) * (at + 0.5) / len(names) for at in range(len(names))]
@@ -60,7 +65,7 @@ def _chart(key: str, values: Row | list[Any], settings: Sequence[Any], document:
         "points": [
             {
                 "x": at,
-                "y": TOP if trial["score"] is None else y(trial["score"]),
+                "y": height(trial["score"]),
                 "kind": "best" if best and best["number"] == trial["number"] else trial["status"],
                 "trial": trial,
             }
@@ -69,26 +74,35 @@ def _chart(key: str, values: Row | list[Any], settings: Sequence[Any], document:
     }
 
 
+def _shown(trials: Sequence[Row]) -> tuple[float, float]:
+    """A pruned trial that is far worse would squeeze the finished ones together."""
+    scores = [trial["score"] for trial in trials if trial["score"] is not None] or [0, 1]
+    finished = [trial["score"] for trial in trials if trial["status"] == "ok"] or scores
+    room = 2 * (max(finished) - min(finished)) or math.inf
+    near = [x for x in scores if min(finished) - room <= x <= max(finished) + room]
+    return min(near), max(near)
+
+
 def _axis(
     low: float, high: float, is_log: bool, start: float, end: float, *, rounded: bool = False
 ) -> tuple[list[float], Callable[[float], float]]:
-    """Its marks, and where a value lies. If `rounded`, a linear one ends at marks."""
+    """Its marks, and where a value lies. If `rounded`, it ends at marks."""
     marks = curves.ticks(low, high)
     if is_log and high > 5 * low:
         steps = (1, 2, 5) if high < 300 * low else (1,)
         marks = [float(x) for x in LogLocator(subs=steps, numticks=9).tick_values(low, high)]
-    elif rounded:
-        low, high = marks[0], marks[-1]
+    if rounded:
+        low = max((x for x in marks if x <= low), default=low)
+        high = min((x for x in marks if x >= high and x > low), default=high)
+    high = high if high > low else low + 1e-6
     scale = math.log if is_log else float
 
     def place(value: float) -> float:
         share = (scale(value) - scale(low)) / (scale(high) - scale(low))
         return round(start + (end - start) * share, 1)
 
-    slack = 1e-9 * max(abs(low), abs(high))
-    return [
-        x for x in marks if low - (0 if is_log else slack) <= x * (1 + 1e-12) and x <= high + slack
-    ], place
+    inside = [x for x in marks if low < x < high or math.isclose(x, low) or math.isclose(x, high)]
+    return inside, place
 
 
 def _shortened(text: str, most: int) -> str:

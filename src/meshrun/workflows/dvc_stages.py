@@ -36,9 +36,13 @@ def watch(job: Job) -> None:
     workspace = job.workspace
     _watch_own_files(job)
     watching.note_data(workspace, job.name, signature(replace(job.dataset, stages=[job.name])))
+    _note_model(job)
+
+
+def _note_model(job: Job) -> None:
     origin = origin_of(job)
     digests = code.digests(job.code()), weights_digest(job), origin.model_sha256 if origin else None
-    watching.note_model(workspace, job.name, *digests)
+    watching.note_model(job.workspace, job.name, *digests)
 
 
 def prepare(job: Job) -> PreparedData:
@@ -51,6 +55,8 @@ def train(job: Job) -> None:
     tags = {"dvc_experiment": name} if name else {}
     data = prepare(job)
     _watch_own_files(job)
+    if job.config.init_from:  # a new `init_from` does not rerun `watch`, which would note it late
+        _note_model(job)
     with open_run(plan_training(job, detect_hardware(), data), data, tags=tags) as run:
         run.train()
     _copy(run.folder, _outputs(job) / "run")
