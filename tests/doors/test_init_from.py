@@ -111,7 +111,7 @@ def test_a_frozen_model_is_its_origin_and_resumes_when_that_is_gone(request, kin
 def test_nothing_in_common_is_an_error_and_leaves_no_run(in_keras):
     shell, _ = in_keras
     before = sorted((shell.root / "runs").iterdir())
-    done = shell.run("meshrun", "train", "second", "--set=model={name: compact_cnn}", status=2)
+    done = shell.run("meshrun", "train", "second", "--set=model={name: sharded_cnn}", status=2)
     assert "init_from: this model has no layer in common with first-" in done.stderr
     done = shell.run("meshrun", "train", "second", "--set=init_from=000e123", status=2)
     assert "init_from: '000e123' is no run folder" in done.stderr
