@@ -11,7 +11,7 @@ INSTALLED := .venv/.installed$(ACCELERATOR)
 # tests/conftest.py puts the files in order.
 PYTEST := PATH="$$PATH:$(CURDIR)/.venv-minio/bin" .venv/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: help setup setup-all demo up test test-all test-full lint record-release verify bench bench-gpu bench-accuracy bench-engines bench-models bench-photos bench-regress bench-long chaos
+.PHONY: help setup setup-all demo up test test-all test-full lint record-release verify bench bench-gpu bench-accuracy bench-engines bench-models bench-photos bench-regress bench-long bench-runs chaos
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-16s %s\n", $$1, $$2}'
@@ -95,6 +95,9 @@ bench-regress: setup  ## How often `meshrun regress` is right, in 20 trials each
 bench-long: setup  ## The cost of checkpoints; memory and MLflow at 460,000 steps
 	.venv/bin/python -m benchmarks.checkpoints
 	.venv/bin/python -m benchmarks.long_run
+
+bench-runs: setup  ## The time of `meshrun runs` on 1,000 run folders
+	.venv/bin/python -m benchmarks.listing
 
 chaos: setup  ## Kill a two-process run at 50 seeded moments; all must end with the right weights
 	.venv/bin/python -m benchmarks.chaos

@@ -22,9 +22,11 @@ from meshrun.studies.variants import Grid, Variant, expand
 from meshrun.studies.verification import verify
 from meshrun.versioning.datasets import download, prepare
 from meshrun.versioning.revisions import checked_out
+from meshrun.workflows.clean import clean
 from meshrun.workflows.evaluate import evaluate
 from meshrun.workflows.export import export
 from meshrun.workflows.join import join
+from meshrun.workflows.listing import find_run, list_runs
 from meshrun.workflows.predict import predict
 from meshrun.workflows.report import report
 from meshrun.workflows.restore import restore
@@ -46,13 +48,16 @@ __all__ = [
     "Variant",
     "Workspace",
     "checked_out",
+    "clean",
     "compare",
     "detect_hardware",
     "download",
     "evaluate",
     "expand",
     "export",
+    "find_run",
     "join",
+    "list_runs",
     "load",
     "load_dataset",
     "log_to_prefect",

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from meshrun.cli import models, retraining, studies
+from meshrun.cli import models, retraining, runs, studies
 from meshrun.cli.options import RUN, Experiment, Json, Set
 from meshrun.cli.terminal import describe_result, show, show_with_links
 from meshrun.config.workspace import Workspace
@@ -45,7 +45,7 @@ def meshrun(
     """One experiment, any engine, any mesh, the same answer, and proof of it in MLflow."""
     if context.invoked_subcommand in ("up", "worker"):  # these may never end, so do it first
         _close_dead_runs()
-    else:
+    elif context.invoked_subcommand not in ("runs", "clean"):  # these change nothing unasked
         context.call_on_close(_close_dead_runs)
 
 
@@ -211,6 +211,8 @@ def run(
     _show_result(result, as_json)
 
 
+app.command()(runs.runs)
+app.command()(runs.clean)
 app.command()(studies.compare)
 app.command()(studies.sweep)
 app.command()(studies.verify)
@@ -258,7 +260,7 @@ def up(
 
 @app.command()
 def sync(
-    runs: Annotated[
+    chosen: Annotated[
         list[str] | None, Argument(metavar="[RUN]...", help=f"{RUN} By default, all of runs/.")
     ] = None,
     as_json: Json = False,
@@ -268,7 +270,7 @@ def sync(
     from meshrun.runs.references import resolve_folder
 
     workspace = Workspace.find()
-    delivered = sync(workspace, [resolve_folder(run, workspace) for run in runs or []])
+    delivered = sync(workspace, [resolve_folder(run, workspace) for run in chosen or []])
     text = "\n".join(f"Delivered {each['run_dir']}" for each in delivered)
     show({"delivered": delivered}, text or "There was nothing to deliver.", as_json=as_json)
 

@@ -1,16 +1,17 @@
 """Limit the disk space that old retraining runs take."""
 
 from contextlib import suppress
-from pathlib import Path
 
 from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError, MeshrunError
-from meshrun.files import remove
 from meshrun.formats.run_folder import RunFolder
 from meshrun.progress import log
+from meshrun.runs import removal
 from meshrun.runs.cleanup import sync
 from meshrun.runs.finding import all_runs
 from meshrun.runs.locking import UNREPORTED, claim
+from meshrun.runs.protection import Protection
+from meshrun.runs.summaries import summarise
 from meshrun.tracking.delivery import Delivery
 from meshrun.tracking.registry import Registry
 from meshrun.tracking.store import Store
@@ -45,28 +46,25 @@ def close_dead(workspace: Workspace, experiment: str) -> list[RunFolder]:
 
 
 def prune(workspace: Workspace, registry: Registry, keep: int) -> None:
-    """Remove all but the newest `keep` challengers, unless registered, undelivered or in use."""
-    removed, pushed = 0, set()
-    for folder in attempts(workspace, registry.name)[:-keep]:
-        with suppress(InputError), claim(folder):
-            delivery = Delivery(registry.store, folder)
-            record, run_id = delivery.record, delivery.run_id
-            if delivery.complete and run_id and not registry.is_registered(run_id):
-                if "data_pushed" in record.tags:
-                    pushed.add(record.trained_on.dvc_hash)
-                # Renamed first, so that a crash leaves no half-deleted run.
-                with workspace.scratch() as scratch:
-                    _discard(folder.path, scratch)
+    """Remove all but the newest `keep` challengers, unless they are protected.
+
+    MLflow keeps their models, so a rejected one can still be registered.
+    """
+    store, removed, pushed = registry.store, 0, set()
+    protection = Protection(store)
+    with removal.removing(workspace):
+        removal.finish_interrupted(store)
+        for folder in attempts(workspace, registry.name)[:-keep]:
+            run = summarise(folder.path)
+            if not (run.record and run.closed) or protection.of(run, named=False):
+                continue
+            with suppress(InputError), claim(folder):
+                if "data_pushed" in run.record.tags:
+                    pushed.add(run.record.trained_on.dvc_hash)
+                removal.remove_run(store, run)
                 removed += 1
     if removed:
         log.info("Pruned %d old run folder%s.", removed, "s" * (removed > 1))
     if pushed:
         used = {record.data.dvc_hash for _, record in all_runs(workspace) if record.data}
         dvc.drop(workspace, pushed - used)
-
-
-def _discard(path: Path, scratch: Path) -> None:
-    try:
-        path.rename(scratch / path.name)
-    except OSError:  # runs/ is on another disk
-        remove(path)

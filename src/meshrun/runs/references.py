@@ -176,7 +176,7 @@ def _best(runs: list[RunSummary]) -> tuple[Found, str]:
     newest = runs[-1]
     monitor = (newest.record and newest.record.experiment.get("monitor")) or "validation_loss"
     rivals = [run for run in runs if data_of(run) == data_of(newest)]
-    if not any(monitor in run.metrics for run in rivals):  # the first release recorded no loss
+    if not all(monitor in run.metrics for run in rivals):  # the first release recorded no loss
         monitor = "validation_accuracy"
     best = min(rivals, key=rank)
     score = best.metrics.get(monitor, math.nan)

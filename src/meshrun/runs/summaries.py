@@ -61,16 +61,26 @@ class RunSummary:
         return bool(self.record and not self.record.data and not self.record.parent)
 
     @property
+    def kind_of_study(self) -> str | None:
+        return self.record.tags.get("kind") if self.record and self.is_study else None
+
+    @cached_property
+    def study(self) -> Path | None:
+        """The folder of the study that it is a child of."""
+        may_be = not self.record or self.record.parent
+        return self.path.parent if may_be and is_run(self.path.parent) else None
+
+    @property
     def has_model(self) -> bool:
         return self.status == "FINISHED" and self.trained and self.folder.model.is_file()
 
 
 def summaries(workspace: Workspace) -> list[RunSummary]:
     """Every run, with the children of studies, the oldest first."""
-    found = [summarise(path) for path in _distinct(workspace)]
-    for parent in [run for run in found if run.is_study or not run.record]:
-        found += map(summarise, _children(parent.path))
-    return sorted(found, key=lambda run: (run.created, str(run.path)))
+    found = {path: summarise(path) for path in _distinct(workspace)}
+    for parent in [run for run in found.values() if run.is_study or not run.record]:
+        found |= {path: summarise(path) for path in _children(parent.path)}
+    return sorted(found.values(), key=lambda run: (run.created, str(run.path)))
 
 
 def run_ids(workspace: Workspace) -> dict[str, Path]:

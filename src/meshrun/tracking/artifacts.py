@@ -12,6 +12,10 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from mlflow.store.artifact.runs_artifact_repo import RunsArtifactRepository
 from mlflow.store.artifact.utils.models import get_model_name_and_version
 
+from meshrun.tracking.failures import NotFoundError
+
+REMOVED = "model_removed"  # a tag of a run and of its logged model, whose files are gone
+
 
 class Artifact(NamedTuple):
     repository: Any
@@ -25,7 +29,7 @@ def find(client: MlflowClient, uri: str) -> Artifact | None:
         name, *version = get_model_name_and_version(client, uri)
         if version:
             return find(client, client.get_model_version_download_uri(name, version[0]))
-        return find(client, client.get_logged_model(name).artifact_location)
+        return _in_model(client, client.get_logged_model(name), "")
     if not uri.startswith("runs:/"):
         return _listed(client, uri, "")
     run_id, path = RunsArtifactRepository.parse_runs_uri(uri)
@@ -40,8 +44,17 @@ def _of_logged_model(client: MlflowClient, run_id: str, path: str) -> Artifact |
     outputs = client.get_run(run_id).outputs
     for output in sorted(outputs.model_outputs if outputs else [], key=lambda each: -each.step):
         if (model := client.get_logged_model(output.model_id)).name == name:
-            return _listed(client, model.artifact_location, inside)
+            return _in_model(client, model, inside)
     return None
+
+
+def _in_model(client: MlflowClient, model: Any, path: str) -> Artifact | None:
+    if not (found := _listed(client, model.artifact_location, path)) and REMOVED in model.tags:
+        raise NotFoundError(
+            f"the model of the run {model.source_run_id} was removed by `meshrun clean`. To train "
+            f"it again, start with `meshrun restore {model.source_run_id}`."
+        )
+    return found
 
 
 def _listed(client: MlflowClient, root: str, path: str) -> Artifact | None:

@@ -9,10 +9,12 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from meshrun.errors import InputError
 from meshrun.tracking.failures import NotFoundError
+from meshrun.tracking.lookup import every, run_of_version
 from meshrun.tracking.store import Store
 
 ALIAS = "champion"
@@ -62,13 +64,9 @@ class Registry:
         """Under any name."""
         return any(self._search(f"run_id = '{run_id}'"))
 
-    def _search(self, query: str) -> Iterator[Version]:
-        page: Any = None
-        while page is None or page.token:
-            with self.store.client() as client:
-                token = None if page is None else page.token
-                page = client.search_model_versions(query, 1000, page_token=token)
-            yield from map(Version.of, page)
+    def _search(self, query: str) -> list[Version]:
+        with self.store.client() as client:
+            return list(map(Version.of, every(partial(client.search_model_versions, query, 1000))))
 
     def last_decision(self) -> dict[str, Any] | None:
         """It has `unfinished` set if a crash came between a promotion and `remember`."""
@@ -151,6 +149,24 @@ class Registry:
             for other in self.versions()
         ):
             time.sleep(1)
+
+
+def registered_runs(store: Store) -> dict[str, str]:
+    """The URI of a version for each run that has one. An alias always stands for a version.
+
+    A run is there under its id in run.json too, since its folder may have lost MLflow's.
+    """
+    if not store.exists:
+        return {}
+    with store.client("cannot list the registered models") as client:
+        versions = list(every(partial(client.search_model_versions, max_results=1000)))
+    found = {}
+    for version in versions:
+        with suppress(NotFoundError), store.client() as client:
+            if run_id := run_of_version(store, version):
+                found[run_id] = uri = f"models:/{version.name}/{version.version}"
+                found[client.get_run(run_id).data.tags.get("meshrun_id", run_id)] = uri
+    return found
 
 
 @contextmanager

@@ -1,0 +1,137 @@
+"""`meshrun runs`: each run's state, settings, figures and size."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from meshrun.config.workspace import Workspace
+from meshrun.errors import InputError, unknown
+from meshrun.runs.sizes import folder_size
+from meshrun.runs.summaries import RunSummary, summaries, summarise
+
+Row = dict[str, Any]
+# The second says nothing more where the first differs.
+_IMPLIED = [("batch_size", "batch_size_per_device"), ("devices", "batch_size_per_device")]
+_IMPLIED += [("devices", "mesh.data"), ("dataset", "data_fingerprint")]
+
+
+def list_runs(
+    experiment: str | None = None, *, sort: str | None = None, workspace: Workspace | None = None
+) -> list[Row]:
+    """Returns what `meshrun runs --json` prints: the newest first, or the best by `sort`."""
+    workspace = workspace or Workspace.find()
+    runs = summaries(workspace)[::-1]
+    if experiment is not None:
+        known = {run.experiment for run in runs if run.experiment}
+        if not (runs := [run for run in runs if run.experiment == experiment]):
+            _check_known(experiment, known, workspace)
+    by_experiment = defaultdict(list)
+    for run in runs:
+        if run.record and run.record.data:
+            by_experiment[run.experiment].append(run)
+    settings = {path: each for group in by_experiment.values() for path, each in _differing(group)}
+    rows = [_row(run, settings.get(run.path, {})) for run in runs]
+    studies = {row["run_dir"]: row for row in rows if row["study"]}
+    for row in rows:  # so that the sizes add up
+        if study := studies.get(row["parent"]):
+            study["bytes"] -= row["bytes"]
+    return _sorted(rows, sort) if sort and rows else rows
+
+
+def find_run(reference: str | Path, *, workspace: Workspace | None = None) -> Row:
+    """The run that a reference stands for, with the fields of `list_runs` but no `settings`.
+
+    If only MLflow has it, its `run_dir` is None.
+    """
+    from meshrun.runs.references import resolve
+    from meshrun.tracking.store import Store
+
+    workspace = workspace or Workspace.find()
+    path, run_id = resolve(reference, workspace)
+    if path:
+        return _row(summarise(path), {})
+    with Store(workspace).asked_for(str(run_id)) as client:
+        run = client.get_run(str(run_id))
+        experiment, tags = client.get_experiment(run.info.experiment_id).name, run.data.tags
+    return {
+        "run_dir": None,
+        "mlflow_run_id": run_id,
+        "name": run.info.run_name,
+        "experiment": experiment,
+        "status": run.info.status,
+        "reason": tags.get("reason"),
+        "created": run.info.start_time / 1000,
+        "study": None if "data_fingerprint" in tags else tags.get("kind"),
+        "parent": None,
+        "settings": {},
+        "metrics": run.data.metrics,
+        "bytes": 0,
+    }
+
+
+def _row(run: RunSummary, settings: Mapping[str, Any]) -> Row:
+    record = run.record
+    return {
+        "run_dir": str(run.path),
+        "mlflow_run_id": run.run_id,
+        "name": record.name if record else run.path.name,
+        "experiment": run.experiment,
+        "status": run.status,
+        "reason": run.reason,
+        "created": record.created if record else None,
+        "study": run.kind_of_study,
+        "parent": run.study and str(run.study),
+        "settings": settings,
+        "metrics": run.metrics,
+        "bytes": folder_size(run.path),
+    }
+
+
+def _check_known(experiment: str, known: set[str], workspace: Workspace) -> None:
+    from meshrun.config.params import Params
+
+    if experiment not in (known := known | set(Params.read(workspace).experiments)):
+        raise InputError(unknown("experiment", experiment, known))
+
+
+def _differing(runs: Sequence[RunSummary]) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Each run's values of the dotted keys in which these runs differ."""
+    whole = [_settings(run) for run in runs]
+    seen: dict[str, Any] = {}  # a key that a run lacks, as an earlier release's do, is no change
+    keys = {k for each in whole for k, v in each.items() if seen.setdefault(k, v) != v}
+    flat = [dict(_flat({k: v for k, v in each.items() if k in keys})) for each in whole]
+    names = dict.fromkeys(name for each in flat for name in each)
+    differ = [n for n in names if any(each.get(n) != flat[0].get(n) for each in flat)]
+    implied = {second for first, second in _IMPLIED if first in differ}
+    for run, each in zip(runs, flat, strict=True):
+        yield run.path, {n: each[n] for n in differ if n in each and n not in implied}
+
+
+def _settings(run: RunSummary) -> dict[str, Any]:
+    assert run.record
+    data = {"data_fingerprint": str(run.record.data.fingerprint)[:8]} if run.record.data else {}
+    return run.record.experiment | data
+
+
+def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _sorted(rows: list[Row], metric: str) -> list[Row]:
+    """The lowest loss or time first; of anything else, the highest. Runs without it come last."""
+    known = {"bytes", *(name for row in rows for name in row["metrics"])}
+    known |= {"validation_loss", "validation_accuracy", "test_accuracy"}
+    if metric not in known:
+        raise InputError(f"--sort: {unknown('metric', metric, known)}")
+    sign = 1 if metric.endswith(("loss", "seconds")) else -1
+
+    def rank(row: Row) -> tuple[bool, float]:
+        value = row["bytes"] if metric == "bytes" else row["metrics"].get(metric)
+        return value is None, sign * (value or 0)
+
+    return sorted(rows, key=rank)
