@@ -195,11 +195,13 @@ def test_keep_is_no_negative_number(bare):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.full)])
 @pytest.mark.parametrize(
-    "options",
-    [{"keep": 0, "caches": True}, pytest.param({"checkpoints": True}, marks=pytest.mark.full)],
-    ids=["runs", "checkpoints"],
+    ("options", "stride"),
+    [
+        pytest.param({"keep": 0, "caches": True}, 17, id="runs-sampled"),
+        pytest.param({"keep": 0, "caches": True}, 1, id="runs", marks=pytest.mark.full),
+        pytest.param({"checkpoints": True}, 1, id="checkpoints", marks=pytest.mark.full),
+    ],
 )
 def test_a_kill_at_any_step_leaves_whole_runs_and_the_next_clean_finishes(
     recorded, options, stride

@@ -17,10 +17,10 @@ from meshrun.formats.document import FORMAT, Document
 from meshrun.formats.run_folder import RunFolder
 from meshrun.locks import exclusively
 from meshrun.runs.contents import own_files
-from meshrun.runs.finding import is_run
+from meshrun.runs.finding import is_run, run_folders
 from meshrun.runs.locking import claim
 from meshrun.runs.sizes import freed_by
-from meshrun.runs.summaries import RunSummary
+from meshrun.runs.summaries import RunSummary, is_running
 from meshrun.tracking.model_copies import mark_removed, model_copies
 from meshrun.tracking.registry import registered_runs
 from meshrun.tracking.store import Store
@@ -71,7 +71,7 @@ def discard(path: Path) -> int:
 def leftovers(store: Store) -> list[Path]:
     """What killed removals have left, which `finish_interrupted` removes."""
     home = store.workspace.home
-    found = list(home.glob(".meshrun/.old-*"))
+    found = _set_aside(store.workspace)
     for _, note in _notes(home):
         if note and not _is_void(home, note):
             found += [home / str(note.run_dir) / name for name in note.files]
@@ -92,7 +92,7 @@ def is_half_removed(reference: str | Path, workspace: Workspace) -> bool:
 def finish_interrupted(store: Store) -> int:
     """Returns the bytes that were freed."""
     home = store.workspace.home
-    freed = _remove(home.glob(".meshrun/.old-*"))
+    freed = _remove(_set_aside(store.workspace))
     for path, note in _notes(home):
         if note and not _is_void(home, note):
             folder = home / note.run_dir if note.run_dir else None
@@ -107,6 +107,14 @@ def finish_interrupted(store: Store) -> int:
                 freed += _remove_model(store, run_id)
         path.unlink()
     return freed
+
+
+def _set_aside(workspace: Workspace) -> list[Path]:
+    """The caches and checkpoints that `discard` had renamed."""
+    patterns = ("checkpoints/.old-*", "*/checkpoints/.old-*")
+    found = (path for run in run_folders(workspace) for each in patterns for path in run.glob(each))
+    idle = (path for path in found if not is_running(path.parents[1]))
+    return [*workspace.home.glob(".meshrun/.old-*"), *idle]
 
 
 def _notes(home: Path) -> Iterator[tuple[Path, _Note | None]]:

@@ -110,13 +110,14 @@ class RemovalPlan:
 
     def add_checkpoints(self, runs: Iterable[RunSummary]) -> None:
         for run in runs:
-            if not (files := own_checkpoints(run)):
+            files, folder = own_checkpoints(run), run.folder.checkpoints
+            if not (files or (folder.is_dir() and not any(folder.iterdir()))):
                 continue
             reason = self.protection.of(run, named=run.path in self.named)
             if reason or not has_ended(run):
-                self.kept[str(run.folder.checkpoints)] = reason or UNFINISHED
+                self.kept[str(folder)] = reason or UNFINISHED
             else:
-                self.items.append(Item("checkpoints", str(run.folder.checkpoints), files, run))
+                self.items.append(Item("checkpoints", str(folder), files, run))
         if any(item.kind == "checkpoints" for item in self.items):
             self.notes.append(
                 "Without its checkpoints a run loses its optimizer's state, so --resume cannot "
