@@ -4,7 +4,7 @@ import json
 import shutil
 import uuid
 
-from meshrun.formats.events import Judged, Status
+from meshrun.formats.events import Status
 from meshrun.formats.run_folder import RunFolder
 from meshrun.tracking.store import Store
 from tests.tracking.stores import recorded_workspace
@@ -30,7 +30,7 @@ class Recorded:
         kept = (path for path in found if path.name != "mlflow.db" and path.suffix != ".lock")
         return {path: path.lstat().st_size for path in kept}
 
-    def study(self, children, kind="compare"):
+    def study(self, children, kind="compare", status="FINISHED"):
         """Move runs into a new study's folder."""
         folder = RunFolder(self.root / "runs" / f"own-{kind}-{uuid.uuid4().hex[:4]}")
         folder.path.mkdir()
@@ -39,8 +39,7 @@ class Recorded:
         edit(folder.record, **link, data=None, code={}, experiment={}, tags={"kind": kind})
         for name in (f"{kind}.json", "report.html"):
             (folder.path / name).write_text("{}")
-        judged = Judged(heading="", text=None, view=None, files=["report.html"])
-        folder.events.append(judged, Status(status="FINISHED", reason=None))
+        folder.events.append(Status(status=status, reason=None))
         moved = [path.rename(folder.path / f"0{n}-child") for n, path in enumerate(children, 1)]
         for path in moved:
             edit(path / "run.json", parent=link)

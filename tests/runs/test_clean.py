@@ -131,6 +131,9 @@ def test_a_study_is_counted_apart_and_goes_whole_unless_it_runs_or_holds_a_neede
     assert removed(meshrun.clean(study, yes=True)) == {study, *children}
     assert not study.exists()
 
+    _, (trial,) = recorded.study(recorded.built_in[:1], "sweep", "KILLED")
+    assert "sweep has not ended" in kept(meshrun.clean(trial))[trial]
+
     study, (plain, champion) = recorded.study(recorded.own[2:])
     result = meshrun.clean(study, yes=True)
     assert (removed(result), set(kept(result))) == ({plain}, {study, champion})
@@ -242,6 +245,7 @@ def test_every_file_that_runs_and_studies_write_is_known_as_meshruns(new_workspa
     shell = new_workspace()
     shell.run("meshrun", "train", "tiny", "--profile", "--set=processes=2", "--set=devices=2")
     shell.run("meshrun", "compare", "tiny", "--vary=batch_size=24,9999")
+    shell.run("meshrun", "sweep", "tiny", "--vary=seed=1,2", "--trials=2", "--set=init_from=latest")
     shell.run("meshrun", "verify", "tiny", "--engines=jax", "--devices=1,2")
     assert len(shell.json("clean", "--keep=0", "--yes")["removed"]) > 6
     assert [*shell.root.glob("runs/**/*"), *shell.root.glob("mlartifacts/*/models/*")] == []

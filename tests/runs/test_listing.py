@@ -21,7 +21,7 @@ def table(recorded, most=None, **options):
 
 
 def test_a_row_has_the_runs_figures_its_size_and_the_settings_that_differ(recorded):
-    set_keys(first := recorded.own[0], optimizer={"name": "sgd"}, batch_size=4)
+    set_keys(first := recorded.own[0], optimizer={"name": "sgd"}, batch_size=4, average=0.9)
     (recorded.root / "runs/link").symlink_to(first)
     (first / "photos").symlink_to(recorded.root / "photos")
     rows = by_folder("own")
@@ -30,7 +30,8 @@ def test_a_row_has_the_runs_figures_its_size_and_the_settings_that_differ(record
     assert (row["status"], row["mlflow_run_id"]) == ("FINISHED", run_id(first))
     for name in ("steps", "validation_accuracy", "test_accuracy", "images_per_second"):
         assert row["metrics"][name] == result[name]
-    assert row["settings"] == {"batch_size": 4, "optimizer.name": "sgd", "stop_at_step": None}
+    changed = {"batch_size": 4, "optimizer.name": "sgd", "average": 0.9}
+    assert row["settings"] == changed | {"stop_at_step": None}
     files = [path for path in first.rglob("*") if path.is_symlink() or path.is_file()]
     assert row["bytes"] == sum(path.lstat().st_size for path in files)
 

@@ -1,6 +1,7 @@
 """The list of runs, and what takes the disk, as plain text."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -51,7 +52,8 @@ def _table(name: str, rows: Sequence[Row], home: Path, sort: str | None, most: i
         label = (
             f"  {Path(row['run_dir']).name}" if nested else _short(row["run_dir"], home / "runs")
         )
-        table.append([_printable(label), (row["mlflow_run_id"] or "-")[:8], row["status"]])
+        status = "PRUNED" if row["pruned"] else row["status"]
+        table.append([_printable(label), (row["mlflow_run_id"] or "-")[:8], status])
         table[-1] += [_figure(metric, row["metrics"].get(metric)) for metric in metrics]
         table[-1] += [size(row["bytes"]), *(_cut(_setting(row, key)) for key in keys)]
     total = size(sum(row["bytes"] for row in rows))
@@ -80,6 +82,8 @@ def _figure(metric: str, value: float | None) -> str:
 
 def _setting(row: Row, key: str) -> str:
     value = row["settings"].get(key, "")
+    if key == "init_from" and re.fullmatch(r"[0-9a-f]{32}", str(value)):
+        return str(value)[:8]
     if isinstance(value, float):
         return f"{value:.4g}"
     return _printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))

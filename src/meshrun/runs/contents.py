@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-from meshrun.formats.events import Judged
 from meshrun.runs.summaries import RunSummary
 
 _OF_A_RUN = re.compile(
@@ -12,6 +11,7 @@ _OF_A_RUN = re.compile(
     r"|(predictions|probe|examples)\.npz|decision\.(json|md)|worker(-\d+)?\.log|slurm"
     r"|\.(lock|tidying|writing|reserve|died|beginning|hosts)|\.(draft|replaced)-.*"
 )
+_OF_A_STUDY = ("trials.json", "report.html", "report.csv")
 _OF_CHECKPOINTS = re.compile(r"step-\d+(\.damaged)?|initial\.npz|\.(draft|old|replaced)-.*")
 
 
@@ -19,9 +19,8 @@ def own_files(run: RunSummary) -> list[Path]:
     """Files and whole folders, without a study's children. Its locks come last."""
     files = [path for path in _entries(run.path) if _OF_A_RUN.fullmatch(path.name)]
     if run.is_study:
-        judged, kind = run.folder.events.last(Judged), run.kind_of_study
-        attached = (judged and judged.files) or ()
-        files += [p for p in _entries(run.path) if p.name in attached or p.stem == kind]
+        names = (*_OF_A_STUDY, f"{run.kind_of_study}.json", f"{run.kind_of_study}.txt")
+        files += [path for path in _entries(run.path) if path.name in names]
     copied = {run.folder.code / name for name in (run.record.code if run.record else ())}
     files += _of_code(run.folder.code, copied) + own_checkpoints(run)
     return sorted(set(files), key=lambda path: (path.name in (".lock", ".tidying"), path))

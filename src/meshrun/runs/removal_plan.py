@@ -71,8 +71,13 @@ class RemovalPlan:
         store, going, children = self.store, dict[Path, RunSummary](), defaultdict(set)
         for run in self.present:
             children[run.study].add(run.path)
+        sweeps = (run for run in self.present if run.kind_of_study == "sweep")
+        open_sweeps = {run.path for run in sweeps if run.status != "FINISHED"}
+        open_sweeps -= {run.path for run in self.chosen}
         for run in sorted(self.chosen, key=lambda run: run.path in children):  # studies last
             reason = self.protection.of(run, named=run.path in self.named)
+            if run.study in open_sweeps:
+                reason = reason or "its sweep has not ended, and needs it to go on"
             if reason or not going.keys() >= children.get(run.path, set()):
                 self.kept[str(run.path)] = reason or HOLDS_A_RUN
             else:

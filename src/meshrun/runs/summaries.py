@@ -14,7 +14,7 @@ from typing import Any
 from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError
 from meshrun.files import is_locked
-from meshrun.formats.events import EpochEnded, Evaluated, Event, Status, StepEnded, Trained
+from meshrun.formats.events import EpochEnded, Evaluated, Event, Pruned, Status, StepEnded, Trained
 from meshrun.formats.record import Record
 from meshrun.formats.run_folder import RunFolder
 from meshrun.runs.finding import is_run, run_folders
@@ -23,7 +23,7 @@ DIED = "its process ended abruptly, as on SIGKILL"
 _FIRST_BYTES, _MOST_BYTES = 2**13, 2**19  # of a log's end, in which its last validation is sought
 _SCORES = ("train_", "validation_", "test_")
 _NO_SCORES = {"validation_examples", "validation_seconds", "test_examples", "test_seconds"}
-_FIGURES = {"steps", "kept_epoch", "images_per_second"}
+_FIGURES = {"steps", "kept_epoch", "kept_step", "images_per_second"}
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,9 @@ class RunSummary:
     status: str  # one of MLflow's, or DAMAGED
     reason: str | None
     metrics: dict[str, float]  # of the kept model; until there is one, of the last validation
-    trained: bool
-    closed: bool  # its log has a final status
+    trained: bool = False
+    pruned: bool = False  # a sweep has ended it early, without a model
+    closed: bool = True  # its log has a final status
 
     @property
     def path(self) -> Path:
@@ -117,7 +118,7 @@ def summarise(path: Path) -> RunSummary:
     try:
         record = _checked(folder)
     except (InputError, OSError) as error:
-        return RunSummary(folder, None, "DAMAGED", str(error), {}, False, True)
+        return RunSummary(folder, None, "DAMAGED", str(error), {})
     end = _end_of(folder.events.path)
     status = _last(end, Status)
     if not (closed := _is_final(status)):
@@ -137,8 +138,8 @@ def summarise(path: Path) -> RunSummary:
     }
     if not trained and isinstance(step := _last(end, StepEnded).get("step"), int):
         metrics["steps"] = step
-    reason = status.get("reason")
-    return RunSummary(folder, record, status["status"], reason, metrics, bool(trained), closed)
+    facts = bool(trained), not trained and bool(_last(end, Pruned)), closed
+    return RunSummary(folder, record, status["status"], status.get("reason"), metrics, *facts)
 
 
 def is_running(path: Path) -> bool:

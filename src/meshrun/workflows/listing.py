@@ -61,6 +61,7 @@ def find_run(reference: str | Path, *, workspace: Workspace | None = None) -> Ro
         "experiment": experiment,
         "status": run.info.status,
         "reason": tags.get("reason"),
+        "pruned": tags.get("trial") == "pruned",
         "created": run.info.start_time / 1000,
         "study": None if "data_fingerprint" in tags else tags.get("kind"),
         "parent": None,
@@ -79,6 +80,7 @@ def _row(run: RunSummary, settings: Mapping[str, Any]) -> Row:
         "experiment": run.experiment,
         "status": run.status,
         "reason": run.reason,
+        "pruned": run.pruned,
         "created": record.created if record else None,
         "study": run.kind_of_study,
         "parent": run.study and str(run.study),
@@ -98,14 +100,17 @@ def _check_known(experiment: str, known: set[str], workspace: Workspace) -> None
 def _differing(runs: Sequence[RunSummary]) -> Iterator[tuple[Path, dict[str, Any]]]:
     """Each run's values of the dotted keys in which these runs differ."""
     whole = [_settings(run) for run in runs]
-    seen: dict[str, Any] = {}  # a key that a run lacks, as an earlier release's do, is no change
-    keys = {k for each in whole for k, v in each.items() if seen.setdefault(k, v) != v}
+    keys = set(_varying(whole))  # flattening them all would take as long as reading them
     flat = [dict(_flat({k: v for k, v in each.items() if k in keys})) for each in whole]
-    names = dict.fromkeys(name for each in flat for name in each)
-    differ = [n for n in names if any(each.get(n) != flat[0].get(n) for each in flat)]
+    differ = _varying(flat)
     implied = {second for first, second in _IMPLIED if first in differ}
     for run, each in zip(runs, flat, strict=True):
         yield run.path, {n: each[n] for n in differ if n in each and n not in implied}
+
+
+def _varying(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for each in settings for key in each)
+    return [key for key in keys if any(each.get(key) != settings[0].get(key) for each in settings)]
 
 
 def _settings(run: RunSummary) -> dict[str, Any]:
