@@ -34,8 +34,7 @@ def follow(shell, guide, dataset):
 
     print(shell.run("bash", "-ec", last).stdout)
     assert (shell.root / "leaves-model/manifest.json").is_file()
-    assert tuned in [row["run_dir"] for row in shell.json("runs")]
-    assert len(list((shell.root / "runs").glob("*/run.json"))) == 1
+    assert set(rows) - {row["run_dir"] for row in shell.json("runs")} == {earlier[0]}
     return [rows[path]["metrics"] for path in (earlier[0], best["run_dir"], tuned)]
 
 

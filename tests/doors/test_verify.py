@@ -52,7 +52,12 @@ def verify(shell, *arguments, status, **env):
             3,
             marks=pytest.mark.full,
         ),
-        pytest.param("recipe", ["--devices=2", "--plans=data,fsdp"], 12, marks=pytest.mark.full),
+        pytest.param(
+            "recipe",
+            ["--devices=2", "--plans=fsdp", "--engines=jax,torch,torch_xla"],
+            7,
+            marks=pytest.mark.full,
+        ),
     ],
 )
 def test_engines_devices_and_plans_agree_and_mlflow_has_the_proof(shell, experiment, choice, cells):
@@ -105,7 +110,7 @@ def test_a_planted_fault_is_caught_and_its_layer_named(shell, tmp_path, file, ri
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "reason"),
     [
-        ("engines/torch_collectives.py", "_summed(torch.stack(of", "(torch.stack(of", "norm"),
+        ("engines/torch_collectives.py", "_summed(torch.stack(of", "(torch.stack(of", "gradient"),
         (
             "training/optimizers.py",
             "shards.on_gathered(at, whole, direction)",
@@ -116,7 +121,7 @@ def test_a_planted_fault_is_caught_and_its_layer_named(shell, tmp_path, file, ri
             "training/averaging.py",
             "- average) * share",
             "- average) * (share if type(shards) is Shards else 1)",
-            "",
+            "the average of",
         ),
     ],
     ids=["each shard's own norm", "Muon on each shard", "no averaging"],
@@ -130,7 +135,7 @@ def test_a_planted_fault_in_the_recipe_is_caught(shell, tmp_path, file, right, w
     cells = {cell["name"]: cell for cell in result["variants"]}
     assert cells["jax, 2 cpu, fsdp"]["status"] == "ok"
     assert cells["torch, 2 cpu, fsdp"]["status"] == "disagrees"
-    print(cells["torch, 2 cpu, fsdp"]["reason"])
+    assert reason in cells["torch, 2 cpu, fsdp"]["reason"]
 
 
 @pytest.mark.full

@@ -107,6 +107,11 @@ def _reopen(folder: RunFolder, job: Job, record: Record) -> bool:
     if resuming.is_finished(folder, job.config):
         log.info("The run in %s has finished already.", folder.path)
         return True
+    if folder.result.exists() and not any(folder.checkpoints.glob("step-*")):
+        raise InputError(
+            f"{folder.path} has no checkpoints left to train further from. Start a new run from "
+            "its model instead, with init_from."
+        )
     end = record.settings.last_step(record.trained_on.splits["train"])
     if (saved := recovery.newest_good(folder)) and saved.position.step > end:
         raise InputError(
