@@ -29,11 +29,6 @@ class Found(NamedTuple):
     path: Path | None  # None if only MLflow has the run
     run_id: str | None  # None if MLflow has not received it
 
-    @property
-    def readable(self) -> Path | None:
-        """The folder, unless its record is damaged and MLflow has a copy."""
-        return None if self.path and self.run_id and not summarise(self.path).record else self.path
-
 
 class AmbiguousError(InputError):
     def __init__(self, message: str, matches: Sequence[Found] = ()) -> None:
@@ -76,9 +71,18 @@ def resolve(
     return found
 
 
+def resolve_record(
+    reference: str | Path, workspace: Workspace, *, also: str | None = None
+) -> Found:
+    """For a command that needs no model. Given a whole id, it reads MLflow's copy of the run."""
+    if found := re.fullmatch(r"(?:runs:/)?([0-9a-f]{32})(?:/model|/)?", str(reference)):
+        return Found(existing_folder(reference, workspace, None), found[1])
+    return resolve(reference, workspace, also=also)
+
+
 def resolve_folder(reference: str | Path, workspace: Workspace) -> Path:
     if not (path := resolve(reference, workspace).path):
-        raise InputError(f"{redact(str(reference))} has no run folder here: only MLflow has it.")
+        raise InputError(f"{redact(str(reference))} has no run folder in this workspace.")
     return path
 
 
@@ -122,12 +126,10 @@ def _with_id(run_id: str | None, text: str, workspace: Workspace) -> Found:
 
 def _by_prefix(prefix: str, workspace: Workspace) -> Found | None:
     here = {each: path for each, path in run_ids(workspace).items() if each.startswith(prefix)}
-    if prefix in here:
-        return Found(here[prefix], prefix)
+    if len(prefix) == 32:  # if it has no folder, the caller asks the store
+        return Found(here.get(prefix), prefix)
     names = {run_id: str(path) for run_id, path in here.items()}
     if (store := Store(workspace)).exists:
-        if len(prefix) == 32:  # whoever uses it asks the store, which says if it has no such run
-            return Found(None, prefix)
         try:
             stored = lookup.runs_starting_with(store, prefix)
         except MeshrunError as error:

@@ -14,7 +14,7 @@ from meshrun.formats.events import Status
 from meshrun.formats.run_folder import RunFolder
 from meshrun.progress import log
 from meshrun.runs.finding import all_runs, is_run
-from meshrun.runs.references import resolve
+from meshrun.runs.references import resolve_record
 from meshrun.tracking.failures import NotFoundError
 from meshrun.tracking.store import Store
 
@@ -65,11 +65,11 @@ def _find(choice: str | None, workspace: Workspace | None) -> Iterator[Digest | 
         if choice is None or _is_experiment(choice, workspace):
             yield from map(_of_folder, _newest(workspace, choice))
             return
-        found = resolve(choice, workspace, also="an experiment of params.yaml")
-        if not (readable := found.readable):
+        found = resolve_record(choice, workspace, also="an experiment of params.yaml")
+        if not found.path:
             yield from _from_mlflow(Store(workspace), str(found.run_id))
             return
-        path = readable
+        path = found.path
     children = sorted(file.parent for file in path.glob("*/run.json"))
     yield from map(_of_folder, map(RunFolder, children or [path]))
 

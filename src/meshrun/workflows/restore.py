@@ -17,7 +17,7 @@ from meshrun.files import atomic
 from meshrun.formats.run_folder import RunFolder
 from meshrun.models import code
 from meshrun.progress import log
-from meshrun.runs.references import resolve
+from meshrun.runs.references import resolve_record
 from meshrun.tracking.store import Store
 from meshrun.versioning.datasets import prepare
 
@@ -28,9 +28,9 @@ def restore(run_id: str | Path, *, workspace: Workspace | None = None) -> dict[s
     `run_id` is any run reference. Nothing that the workspace has is changed.
     """
     workspace = workspace or Workspace.find()
-    found, params = resolve(run_id, workspace), Params.read(workspace)
-    if path := found.readable:
-        record = RunFolder(path).read_record()
+    found, params = resolve_record(run_id, workspace), Params.read(workspace)
+    if found.path:
+        record = RunFolder(found.path).read_record()
     else:
         with tempfile.TemporaryDirectory(prefix="meshrun-") as scratch:
             file = Store(workspace).download(f"runs:/{found.run_id}/run.json", Path(scratch))
