@@ -154,6 +154,8 @@ def _with_models(workspace: Workspace, text: str, experiment: str | None) -> lis
     if not runs and not workspace.params.exists():
         Workspace.find()  # outside a workspace, this says so
     known = {run.experiment for run in runs if run.experiment}
+    if experiment == "":
+        raise InputError("name an experiment after best:, as in best:mnist.")
     if known and experiment is not None and experiment not in known:
         raise InputError(
             f"{text}: among the runs, that is an {unknown('experiment', experiment, known)}"

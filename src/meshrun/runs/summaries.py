@@ -43,7 +43,7 @@ class RunSummary:
 
     @cached_property
     def receipt(self) -> dict[str, Any]:
-        return _receipt(self.path)
+        return _receipt(self.folder.receipt)
 
     @property
     def run_id(self) -> str | None:
@@ -88,7 +88,8 @@ def run_ids(workspace: Workspace) -> dict[str, Path]:
     """The folder of each MLflow id."""
     tops = _distinct(workspace)
     paths = [*(child for top in tops for child in _children(top)), *reversed(tops)]
-    return {run_id: path for path in paths if (run_id := _receipt(path).get("run_id"))}
+    receipts = {path: _receipt(path / "mlflow.json") for path in paths}
+    return {receipt["run_id"]: path for path, receipt in receipts.items() if receipt}
 
 
 def _distinct(workspace: Workspace) -> list[Path]:
@@ -165,10 +166,10 @@ def _checked(folder: RunFolder) -> Record:
     raise InputError(f"{folder.record} is damaged: a key is missing or has the wrong type.")
 
 
-def _receipt(path: Path) -> dict[str, Any]:
+def _receipt(file: Path) -> dict[str, Any]:
     """Unlike `read_receipt`, it leaves a damaged one where it is."""
     with suppress(OSError, ValueError, TypeError, KeyError):
-        receipt = json.loads((path / "mlflow.json").read_bytes())
+        receipt = json.loads(file.read_bytes())
         if isinstance(receipt["run_id"], str):
             return dict(receipt)
     return {}

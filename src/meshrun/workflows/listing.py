@@ -7,7 +7,8 @@ from typing import Any
 
 from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError, unknown
-from meshrun.runs.sizes import folder_size
+from meshrun.runs.finding import is_run
+from meshrun.runs.sizes import folder_size, size_of
 from meshrun.runs.summaries import RunSummary, summaries, summarise
 
 Row = dict[str, Any]
@@ -32,10 +33,6 @@ def list_runs(
             by_experiment[run.experiment].append(run)
     settings = {path: each for group in by_experiment.values() for path, each in _differing(group)}
     rows = [_row(run, settings.get(run.path, {})) for run in runs]
-    studies = {row["run_dir"]: row for row in rows if row["study"]}
-    for row in rows:  # so that the sizes add up
-        if study := studies.get(row["parent"]):
-            study["bytes"] -= row["bytes"]
     return _sorted(rows, sort) if sort and rows else rows
 
 
@@ -86,8 +83,15 @@ def _row(run: RunSummary, settings: Mapping[str, Any]) -> Row:
         "parent": run.study and str(run.study),
         "settings": settings,
         "metrics": run.metrics,
-        "bytes": folder_size(run.path),
+        "bytes": _bytes(run),
     }
+
+
+def _bytes(run: RunSummary) -> int:
+    """A study's are without its runs', so that the sizes add up."""
+    if run.is_study:
+        return size_of(path for path in run.path.glob("*") if not is_run(path))
+    return folder_size(run.path)
 
 
 def _check_known(experiment: str, known: set[str], workspace: Workspace) -> None:
