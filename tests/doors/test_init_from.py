@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import meshrun
+from meshrun.exports.weights import state_dict
 from meshrun.formats.checkpoints import Checkpoint, newest_first
+from meshrun.models.torch.graph.stored import ModuleFile
 from tests import modules
 from tests.photos import album, write
 from tests.workspaces import PETS, events, read
@@ -105,7 +107,11 @@ def test_a_frozen_model_is_its_origin_and_resumes_when_that_is_gone(request, kin
     shutil.rmtree(shell.root / ".meshrun/weights")
     result = shell.json("train", "second", *sets, "--resume")
     assert result["steps"] == 6
-    assert result["weights_sha256"] == first["weights_sha256"]
+    if kind == "in_keras":
+        assert result["weights_sha256"] == first["weights_sha256"]
+        return
+    folders = [Path(each["run_dir"], "model.npz") for each in (result, first)]
+    np.testing.assert_equal(*(state_dict(ModuleFile(file)) for file in folders))
 
 
 def test_nothing_in_common_is_an_error_and_leaves_no_run(in_keras):

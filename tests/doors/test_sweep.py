@@ -116,7 +116,7 @@ def test_elsewhere_its_trials_have_the_same_scores(shell, swept, where):
     more = [f"--set={where}", "--trials=4", *["--set=devices=2"] * where.startswith("processes")]
     for ours, theirs in zip(shell.json(*SEARCH, *more)["trials"], swept["trials"], strict=False):
         assert (ours["settings"], ours["status"]) == (theirs["settings"], theirs["status"])
-        assert ours["score"] == pytest.approx(theirs["score"], rel=1e-2)
+        assert ours["score"] == (theirs["score"] and pytest.approx(theirs["score"], rel=1e-2))
 
 
 @pytest.mark.full

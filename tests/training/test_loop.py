@@ -128,3 +128,13 @@ def test_examples_that_land_on_the_wrong_device_stop_the_run(train):
 
     with pytest.raises(meshrun.MeshrunError, match="cpu:0 holds other labels"):
         train("devices=2", engine=Reversing)
+
+
+def test_weights_that_are_not_finite_are_never_saved_though_the_loss_is_finite(train):
+    class Hiding(JaxEngine):
+        def fetch(self, array):
+            value = super().fetch(array)
+            return np.nan_to_num(value, posinf=0, neginf=0) if value.ndim < 3 else value
+
+    with pytest.raises(meshrun.MeshrunError, match="conv_1/kernel became NaN"):
+        train("devices=2", "optimizer.learning_rate=1e30", "epochs=1", engine=Hiding)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer import Argument, Option
 
-from meshrun.cli.options import Engines, Experiment, Json, Set, listed
+from meshrun.cli.options import RUN, Engines, Experiment, Json, Set, listed
 from meshrun.cli.terminal import describe_links, show, show_with_links
 from meshrun.config.workspace import Workspace
 from meshrun.progress import log, parse_size
@@ -197,8 +197,8 @@ def report(
         list[str] | None,
         Argument(
             metavar="[RUN]...",
-            help="A run's or a comparison's folder or MLflow id, or an experiment for its newest "
-            "10 runs. By default, the workspace's newest 10.",
+            help=f"{RUN} A study stands for its runs, and an experiment for its newest 10. "
+            "By default, the workspace's newest 10.",
         ),
     ] = None,
     out: Annotated[Path, Option(metavar="FILE", help="The page.")] = Path("report.html"),

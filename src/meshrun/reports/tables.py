@@ -116,7 +116,7 @@ def sweep(experiment: str, document: Mapping[str, Any]) -> str:
 
 
 def trial_rows(document: Mapping[str, Any]) -> list[list[str]]:
-    styles = {"steps": "{:,}", "validation_loss": "{:.4f}", "validation_accuracy": "{:.2%}"}
+    styles = {"steps": "{:,}", "validation_loss": "{:#.4g}", "validation_accuracy": "{:.2%}"}
     best, rows = document["best"], [["trial", *document["space"], "status", *styles]]
     for row in document["trials"]:
         status = "best" if best and best["number"] == row["number"] else row["status"]

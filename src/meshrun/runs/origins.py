@@ -16,6 +16,7 @@ from meshrun.launch.local import WorkerSpec, run_worker
 from meshrun.models import transfer
 from meshrun.models.torch.graph.stored import ModuleFile
 from meshrun.planning.job import Job
+from meshrun.planning.modules import traced_module
 from meshrun.planning.shapes import keras_workers
 from meshrun.progress import log
 from meshrun.runs.saved_model import SavedModel, open_saved_model
@@ -47,11 +48,12 @@ def with_origin(record: Record, job: Job, plan: Plan) -> Record:
     return replace(record, origin=origin, experiment=experiment)
 
 
-def write_initial(folder: RunFolder, origin: Origin, job: Job, plan: Plan) -> None:
+def write_initial(folder: RunFolder, origin: Origin, job: Job) -> None:
     """The run keeps its own copy, so that it can be resumed whatever becomes of its origin."""
     if not (job.resumes and is_whole(folder.initial)):
         with np.load(_weights(job, origin)) as stored, atomic(folder.initial) as draft:
-            paths = (v.path for v in plan.variables if v.path not in origin.fresh)
+            left = {*origin.fresh, *origin.unused}
+            paths = (path for path in stored if path not in left)
             write_npz(draft, ((path, stored[path]) for path in paths))
 
 
@@ -59,6 +61,9 @@ def _matched(origin: Origin, job: Job, record: Record, plan: Plan) -> Origin:
     with np.load(_weights(job, origin)) as stored:
         theirs = {path: stored[path].shape for path in stored}
     ours, classes = {v.path: v.shape for v in plan.variables}, record.trained_on.classes
+    if module := traced_module(job):
+        file = ModuleFile(module)
+        ours |= {path: list(file.tensors[path].shape) for path in _state(file) if path not in ours}
     other_classes = classes != origin.classes
     head = transfer.head_of(ours, len(classes), 0 if record.module else -1) if other_classes else ()
     paths = transfer.taken({path: x for path, x in ours.items() if path not in head}, theirs)
@@ -131,13 +136,20 @@ def _its_run(model: SavedModel) -> RunFolder | None:
     return None
 
 
+def _state(module: ModuleFile) -> list[str]:
+    """The paths of its `state_dict`, which also has buffers that training leaves as they are."""
+    saved = [path for path, _ in module.description["state_dict"].values()]
+    return list(
+        dict.fromkeys([*(each["path"] for each in module.description["variables"]), *saved])
+    )
+
+
 def _extract(model: SavedModel, run: RunFolder | None, job: Job, out: Path) -> None:
     """By path. Adapters are left out, since a saved model has them merged."""
     if "module" in model.card:
         checked_members(model.file)
         file = ModuleFile(model.file)
-        paths = (each["path"] for each in file.description["variables"])
-        return write_npz(out, ((path, file.tensors[path]) for path in paths))
+        return write_npz(out, ((path, file.tensors[path]) for path in _state(file)))
     planned = [variable.path for variable in run.read_plan().variables] if run else []
     engine, python = keras_workers(job)
     arguments = {"model": str(model.file), "paths": planned, "output": str(out)}

@@ -52,8 +52,9 @@ def _entry(record: Record, images_per_second: float) -> dict[str, Any]:
         "the images' shape": record.trained_on.image_shape,
         "the model's code": record.code,
     }
-    slower = {"average": config.get("average"), "clipping": config["optimizer"].get("clip_norm")}
-    slower["muon"] = config["optimizer"]["name"] == "muon"
+    optimizer = config.get("optimizer", {})
+    slower = {"average": config.get("average"), "clipping": optimizer.get("clip_norm")}
+    slower["muon"] = optimizer.get("name") == "muon"
     work |= {name: True for name, is_on in slower.items() if is_on}
     packages = {f"the version of {name}": version for name, version in record.packages.items()}
     devices = [(d["kind"], d["name"], d["cores"]) for d in record.hardware.devices]

@@ -65,7 +65,7 @@ def open_run(
         if not finished:
             with beginning(folder):
                 if record.origin:
-                    origins.write_initial(folder, record.origin, job, plan)
+                    origins.write_initial(folder, record.origin, job)
                 _write(folder, record, plan, code)
         if not parent:
             remember_location(job.workspace, folder, record.id)

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from meshrun.engines.interface import Batch, Clock, State
@@ -27,7 +28,7 @@ from meshrun.training.heartbeat import Heartbeat, Stopped
 from meshrun.training.host_sync import HostSync
 from meshrun.training.placement import final_weights
 from meshrun.training.profiler import Profiler
-from meshrun.training.recorder import Recorder
+from meshrun.training.recorder import Recorder, diverged
 from meshrun.training.saver import Saver
 from meshrun.training.scoring import Scorer
 from meshrun.training.setup import Setup
@@ -94,6 +95,9 @@ class Trainer(Setup):
             self._profiler.report(self._saving_seconds, time.perf_counter() - started)
         models = filter(None, [self._model, self._trunk])
         weights = final_weights(self._saver.last(), models, earlier=kept_step < position.step)
+        for variable in self._model.trainable:  # a ReLU may turn NaN into 0, and so hide it
+            if not np.isfinite(weights[variable.path]).all():
+                raise diverged(variable.path, math.nan, kept_step)
         self._save_model(weights)
         speed = position.speed
         assert speed

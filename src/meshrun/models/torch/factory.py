@@ -57,13 +57,18 @@ def create(
 
 def _start_from(file: stored.ModuleFile, initial: Any) -> None:
     """An exported adapter must then carry whatever is no longer as in the published model."""
-    differing = {path for path in initial if not np.array_equal(initial[path], file.tensors[path])}
-    names = [
+    traced, differing, retyped = cast(Any, file.tensors), set[str](), {}
+    for path, value in initial.items():
+        if not np.array_equal(value, own := traced[path]):
+            differing.add(path)
+        if value.dtype != own.dtype:  # a count is float32 in a run in which it changes
+            retyped[path] = value.astype(own.dtype)
+    names = (
         name for name, (path, _) in file.description["state_dict"].items() if path in differing
-    ]
-    facts, traced = file.description["for_export"], cast(Any, file.tensors)
+    )
+    facts = file.description["for_export"]
     facts["fresh"] = sorted({*facts.get("fresh", []), *names})
-    file.tensors = ChainMap(initial, traced)
+    file.tensors = ChainMap(retyped, cast(Any, initial), traced)
 
 
 def _cut(graph: Graph, changing: Collection[str]) -> tuple[Graph, Graph, str] | None:
