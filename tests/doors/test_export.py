@@ -76,6 +76,9 @@ MORE = {
         {"name": "transformers", "id": "vit", "weights": "none", "lora": LORA},
         ADAPTER,
     ),
+    "tuned": ("colour", {"name": "transformers", "id": "vit"}, LIBRARY),
+    # Its adapter is for the published weights, so it must carry all that the other run changed.
+    "lora-on-tuned": ("colour", {"name": "transformers", "id": "vit", "lora": LORA}, ADAPTER),
     "own-code": (
         "colour",
         {"name": "transformers", "id": "mean", "trust_remote_code": True},
@@ -104,6 +107,7 @@ def shell(new_workspace):
             for name, (data, model, _) in (QUICK | MORE).items()
         },
     }
+    params["experiments"]["lora-on-tuned"] |= {"init_from": "best:tuned", "epochs": 1}
     shell = new_workspace(json.dumps(params))
     root = shell.root
     write(root, album(classes=("cat", "dog", "émeu"), prefix="photos/") | PHOTOS)
