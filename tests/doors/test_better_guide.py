@@ -11,11 +11,19 @@ pytestmark = pytest.mark.heavy
 GUIDE = (REPOSITORY / "docs/start/better.md").read_text()
 # The same commands on made-up photos, with a model that needs no download.
 SMALL = {
-    r"\{name: timm, id: \S+": "{name: compact_cnn, width: 4,",
-    r"\^head": "^logits",
+    r"\{name: timm, id: \S+": '{name: "own:build",',
     r"--trials 10": "--trials 2",
     r"steps: 300": "steps: 100",
 }
+OWN = """\
+import keras
+from keras import layers
+
+def build(shape, classes):
+    pixels = keras.Input(shape)
+    x = layers.Conv2D(4, 3, activation="relu")(layers.Rescaling(1 / 255)(pixels))
+    return keras.Model(pixels, layers.Dense(classes, name="head")(layers.Flatten()(x)))
+"""
 
 
 def follow(shell, guide, dataset):
@@ -33,7 +41,7 @@ def follow(shell, guide, dataset):
     assert read(f"{tuned}/run.json")["origin"]["mlflow_run_id"] == best["mlflow_run_id"]
 
     print(shell.run("bash", "-ec", last).stdout)
-    assert (shell.root / "leaves-model/manifest.json").is_file()
+    assert (shell.root / "leaves-model/meshrun.json").is_file()
     assert set(rows) - {row["run_dir"] for row in shell.json("runs")} == {earlier[0]}
     return [rows[path]["metrics"] for path in (earlier[0], best["run_dir"], tuned)]
 
@@ -43,6 +51,7 @@ def test_its_commands_run(new_workspace):
     for pattern, small in SMALL.items():
         guide, count = re.subn(pattern, small, guide)
         assert count, pattern
+    (shell.root / "own.py").write_text(OWN)
     write(shell.root / "photos/train", album(range(40), ["healthy", "rust"]))
     write(shell.root / "photos/test", album(range(40, 45), ["healthy", "rust"]))
     follow(shell, guide, "{source: folder, path: photos, image_size: 12}")

@@ -154,6 +154,29 @@ def test_dvc_trains_again_when_the_origin_changes_and_only_then(new_workspace):
 
 
 @pytest.mark.full
+def test_one_repro_trains_both_in_order_and_refuses_a_stages_own_run(new_workspace):
+    params = PARAMS.replace("[second]", "[first, second]").replace(
+        "best:first", "outputs/first/run"
+    )
+    shell = new_workspace(params.replace("<<: *first,", "<<: *first, steps: 3,"))
+    (shell.root / "own.py").write_text(IN_KERAS)
+    write(shell.root / "pets", album(range(20)))
+
+    def trained():
+        return re.findall("Running stage 'train@(.*)'", shell.run("dvc", "repro").stdout)
+
+    assert [trained(), trained()] == [["first", "second"], []]
+    shell.edit("steps: 6", "steps: 7")
+    assert [trained(), trained()] == [["first", "second"], []]
+    first, second = (read(shell.root / f"outputs/{x}/run/run.json") for x in ("first", "second"))
+    assert second["origin"]["name"] == first["name"]
+    shell.edit("outputs/first/run", "latest")
+    assert (
+        "this stage's own run" in shell.run("meshrun", "stage", "watch", "second", status=2).stderr
+    )
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
     "keys", ["{from_champion: true}", "{}\n    init_from: models:/pets@champion"]
 )

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+import meshrun
 from meshrun.config import yaml_text
+from tests.doors.test_init_from import IN_KERAS
 from tests.workspaces import PARAMS, all_gone, descendants, events, read, wait_for
 
 pytestmark = pytest.mark.heavy
@@ -43,6 +45,11 @@ def test_it_chooses_on_validation_and_tests_the_winner_alone(shell, swept):
     assert tested == [best["number"]]
     assert all(each["metrics"]["steps"] < 12 for each in trials if each["status"] == "pruned")
     assert not list(Path(swept["run_dir"]).glob("*/checkpoints"))
+
+    assert (
+        meshrun.find_run("latest", workspace=meshrun.Workspace(shell.root))["run_dir"]
+        == best["run_dir"]
+    )
 
     runs = [shell.mlflow().get_run(each["mlflow_run_id"]).data for each in trials]
     assert {run.tags["mlflow.parentRunId"] for run in runs} == {swept["mlflow_run_id"]}
@@ -126,3 +133,25 @@ def test_where_every_trial_diverges_it_says_so(shell):
     result = json.loads(done.stdout)
     assert (result["best"], result["lines"]) == (None, None)
     assert "No trial finished" in Path(result["report"]).read_text()
+
+
+@pytest.mark.full
+def test_it_stops_when_the_models_code_changes_and_goes_on_when_that_is_back(new_workspace):
+    shell = new_workspace()
+    (file := shell.root / "own.py").write_text(IN_KERAS)
+    request = {
+        "vary": {"label_smoothing": [0, 0.1]},
+        "overrides": {"model": "own:build", "devices": 1},
+        "workspace": meshrun.Workspace(shell.root),
+    }
+    with (
+        pytest.raises(meshrun.InputError, match=r"own\.py has changed"),
+        meshrun.start_sweep("tiny", **request) as search,
+    ):
+        first = search.run()
+        file.write_text(IN_KERAS.replace("width=4", "width=5"))
+        search.run()
+    file.write_text(IN_KERAS)
+    result = meshrun.sweep("tiny", **request)
+    assert (result["trials"][0], len(result["trials"])) == (first, 2)
+    assert result["monitor"] == "validation_accuracy"

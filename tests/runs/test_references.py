@@ -83,6 +83,13 @@ def test_runs_that_recorded_no_loss_are_ranked_by_accuracy(recorded):
     assert folder_of("best:built-in") == recorded.built_in[0]
 
 
+def test_runs_whose_losses_are_defined_differently_are_ranked_by_accuracy(recorded):
+    set_keys(recorded.own[0], label_smoothing=0.3)
+    for at, run in enumerate(recorded.own):
+        set_scores(run, validation_loss=1 - at / 10, validation_accuracy=1 - at / 10)
+    assert folder_of("best:own") == recorded.own[0]
+
+
 def test_what_names_no_run_says_what_would(recorded):
     for reference, fragment in [
         ("own", "best:own"),

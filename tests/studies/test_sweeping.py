@@ -59,6 +59,14 @@ def test_a_mistake_is_named_before_any_trial(text, message):
         parsed(text)
 
 
+def test_batches_are_drawn_so_that_they_divide():
+    values = space.with_batches_of(parsed("batch_size=10..50"), 8)
+    drawn = [each.settings["batch_size"] for each in search(values, lambda batch_size: 1, 5)]
+    assert (sorted(drawn), space.size(values)) == ([16, 24, 32, 40, 48], 5)
+    with pytest.raises(meshrun.InputError, match="multiple of 64"):
+        space.with_batches_of(parsed("batch_size=10..50"), 64)
+
+
 def search(values, score, count, seed=0):
     trials = []
     for number in range(1, count + 1):

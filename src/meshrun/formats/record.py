@@ -8,6 +8,9 @@ from typing import Any
 from meshrun.formats.document import FORMAT, Document
 from meshrun.formats.dotted import dotted
 
+# Losses under different values of these keys cannot be compared.
+IN_THE_LOSS = ("label_smoothing", "class_weight")
+
 
 class Settings(Document):
     """The keys of an experiment that a run acts on, with every `auto` resolved."""

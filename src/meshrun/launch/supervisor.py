@@ -161,7 +161,11 @@ class Supervisor:
         self._peak, self._sampled, self._posted = MemoryPeak(listed_every=20), 0.0, 0
         reply, log = attempt.reply(self._host), folder.log_of(self._host)
         if setup.kept:
-            engine = [record.experiment[key] for key in _ENGINE_KEYS], bool(record.module)
+            engine = (
+                [record.experiment[key] for key in _ENGINE_KEYS],
+                bool(record.module),
+                record.code,
+            )
             worker = setup.kept.started(request, spec, reply, log, engine)
         else:
             worker = started_worker(request, spec, reply, log)

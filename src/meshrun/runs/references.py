@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError, MeshrunError, unknown
+from meshrun.formats.record import IN_THE_LOSS
 from meshrun.formats.run_folder import MODEL_FILES
 from meshrun.privacy import redact
 from meshrun.progress import log
@@ -56,7 +57,7 @@ def resolve(
     if is_model_uri(text):
         return _with_id(lookup.run_of_model(Store(workspace), text), text, workspace)
     if text == "latest":
-        newest = _with_models(workspace, text, None)[-1]
+        newest = _latest(_with_models(workspace, text, None))
         found, why = Found(newest.path, newest.run_id), ""
     elif text.startswith("best:"):
         found, why = _best(_with_models(workspace, text, text.removeprefix("best:")))
@@ -167,6 +168,12 @@ def _with_models(workspace: Workspace, text: str, experiment: str | None) -> lis
     return chosen
 
 
+def _latest(runs: list[RunSummary]) -> RunSummary:
+    """Of a sweep's trials it is the winner, which alone has a result."""
+    tested = (run for run in reversed(runs) if run.folder.result.exists())
+    return next((run for run in tested if run.study and run.study == runs[-1].study), runs[-1])
+
+
 def _best(runs: list[RunSummary]) -> tuple[Found, str]:
     """Ranked as a run ranks its validations. Scores on other data are not comparable."""
 
@@ -180,7 +187,9 @@ def _best(runs: list[RunSummary]) -> tuple[Found, str]:
     newest = runs[-1]
     monitor = (newest.record and newest.record.experiment.get("monitor")) or "validation_loss"
     rivals = [run for run in runs if data_of(run) == data_of(newest)]
-    if not all(monitor in run.metrics for run in rivals):  # the first release recorded no loss
+    losses = {str([r.record.experiment.get(k) for k in IN_THE_LOSS]) for r in rivals if r.record}
+    # The first release recorded no loss.
+    if len(losses) > 1 or not all(monitor in run.metrics for run in rivals):
         monitor = "validation_accuracy"
     best = min(rivals, key=rank)
     score = best.metrics.get(monitor, math.nan)

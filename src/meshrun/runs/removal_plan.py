@@ -125,8 +125,8 @@ class RemovalPlan:
                 self.items.append(Item("checkpoints", str(folder), files, run))
         if any(item.kind == "checkpoints" for item in self.items):
             self.notes.append(
-                "Without checkpoints, a run loses its optimizer's state: --resume with more epochs "
-                "starts at step 0.\nIts model and results stay, and `init_from` can start from it."
+                "Without checkpoints, a run loses its optimizer's state, so --resume cannot train "
+                "it further.\nIts model and results stay, and `init_from` can start from it."
             )
 
     def add_caches(self) -> None:

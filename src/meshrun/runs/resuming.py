@@ -59,7 +59,8 @@ def resumed(job: Job, out: Path | str | None = None) -> Job:
     record = RunFolder(path).read_record()
     if not _stands_alone(record):
         raise InputError(
-            f"--resume: {path} belongs to a comparison or a retraining. Start that anew."
+            f"--resume: {path} belongs to a comparison or a retraining. Start that anew. "
+            f"If it is a sweep's, go on with `meshrun sweep {record.experiment_name} --resume`."
         )
     if not record.asked:
         raise InputError(f"--resume: {path} was made by a meshrun that had no checkpoints.")

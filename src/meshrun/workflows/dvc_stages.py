@@ -2,17 +2,21 @@
 
 import os
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from meshrun.files import atomic, write_json
+from meshrun.config.workspace import PARAMS
+from meshrun.data.dataset import Dataset
+from meshrun.errors import InputError
+from meshrun.files import atomic, json_sha256, write_json
 from meshrun.formats.events import StepEnded
 from meshrun.formats.prepared import PreparedData
 from meshrun.formats.run_folder import RunFolder
 from meshrun.formats.zipped import read_npz
 from meshrun.models import code
 from meshrun.planning.detection import detect_hardware
-from meshrun.planning.job import Job
+from meshrun.planning.job import Job, load
 from meshrun.planning.pretrained import weights_digest
 from meshrun.runs.origins import origin_of
 from meshrun.runs.starting import open_run, reopen_run
@@ -35,18 +39,63 @@ _MOST_POINTS = 2000  # on a curve; DVC puts every point into its page
 def watch(job: Job) -> None:
     workspace = job.workspace
     _watch_own_files(job)
-    watching.note_data(workspace, job.name, signature(replace(job.dataset, stages=[job.name])))
+    watching.note_data(workspace, job.name, signature(_staged(job)))
     _note_model(job)
 
 
 def _note_model(job: Job) -> None:
+    watching.note_model(
+        job.workspace, job.name, code.digests(job.code()), weights_digest(job), _origin(job)
+    )
+
+
+def _origin(job: Job) -> str | None:
+    """A hash of what `init_from` stands for.
+
+    Every `watch` runs before any `train`. So of an experiment that this pipeline has yet to train,
+    the hash also covers what it will be trained from.
+    """
+    if not (reference := job.config.init_from):
+        return None
+    if reference in ("latest", f"best:{job.name}"):
+        with job.blame():
+            raise InputError(
+                f"init_from: {reference} would be this stage's own run once it has trained, so "
+                "DVC would train again every time. Name a run, or best:EXPERIMENT of another."
+            )
+    if not (earlier := _built_first(job)):
+        return _model_sha256(job)
+    sha256 = None
+    with suppress(InputError):  # it has not been trained yet
+        sha256 = _model_sha256(job)
+    config, data = earlier.config.model_dump(mode="json"), signature(_staged(earlier))
+    inputs = config, earlier.dataset.source.recipe(), data, code.digests(earlier.code())
+    return json_sha256([sha256, *inputs, weights_digest(earlier), _origin(earlier)])
+
+
+def _built_first(job: Job) -> Job | None:
+    """The experiment of `repro` that `init_from` names."""
+    listed, reference = job.params.repro, str(job.config.init_from).rstrip("/")
+    for name in (name for name in listed if reference in (f"best:{name}", f"outputs/{name}/run")):
+        if job.name in listed and listed.index(name) >= listed.index(job.name):
+            raise InputError(
+                f"{PARAMS}: repro: list {name} before {job.name}, which starts from it."
+            )
+        return load(name, None, job.workspace)
+    return None
+
+
+def _model_sha256(job: Job) -> str | None:
     origin = origin_of(job)
-    digests = code.digests(job.code()), weights_digest(job), origin.model_sha256 if origin else None
-    watching.note_model(job.workspace, job.name, *digests)
+    return origin.model_sha256 if origin else None
+
+
+def _staged(job: Job) -> Dataset:
+    return replace(job.dataset, stages=[job.name])
 
 
 def prepare(job: Job) -> PreparedData:
-    return prepare_untracked(replace(job.dataset, stages=[job.name]))
+    return prepare_untracked(_staged(job))
 
 
 def train(job: Job) -> None:
@@ -55,7 +104,7 @@ def train(job: Job) -> None:
     tags = {"dvc_experiment": name} if name else {}
     data = prepare(job)
     _watch_own_files(job)
-    if job.config.init_from:  # a new `init_from` does not rerun `watch`, which would note it late
+    if job.config.init_from:  # it may be new since `watch`, or have been trained since
         _note_model(job)
     with open_run(plan_training(job, detect_hardware(), data), data, tags=tags) as run:
         run.train()

@@ -23,11 +23,12 @@ class Range(NamedTuple):
     high: float
     log: bool
     whole: bool
+    multiple: int = 1  # of which each whole number is one
 
     def rounded(self, value: float) -> float:
         """To about three digits, so that what is shown is what ran."""
         if self.whole:
-            return int(value)
+            return min(max(round(value / self.multiple) * self.multiple, self.low), self.high)
         width = min(value, self.high - self.low) if self.log else self.high - self.low
         return min(max(round(value, 2 - math.floor(math.log10(width))), self.low), self.high)
 
@@ -43,8 +44,7 @@ def parse(job: Job, axes: Mapping[str, list[Any]]) -> Space:
             "such as --vary optimizer.learning_rate=log:1e-4..1e-1."
         )
     space: Space = {key: _range(job, key, values) or values for key, values in axes.items()}
-    ends = {key: list(each[:2]) if isinstance(each, Range) else each for key, each in space.items()}
-    pairs = [(key, value) for key, values in ends.items() for value in values]
+    pairs = _ends(space)
     for key, value in pairs:
         try:
             trial_job(job, {key: value})
@@ -57,6 +57,28 @@ def parse(job: Job, axes: Mapping[str, list[Any]]) -> Space:
     except (TypeError, ValueError):
         raise InputError("--vary: values are finite numbers, text, lists or maps.") from None
     return space
+
+
+def _ends(space: Space) -> list[tuple[str, Any]]:
+    ends = {key: list(each[:2]) if isinstance(each, Range) else each for key, each in space.items()}
+    return [(key, value) for key, values in ends.items() for value in values]
+
+
+def extremes(job: Job, space: Space) -> list[Job]:
+    """`job` with each choice and each end of a range, where that needs no other key to vary."""
+    return [trial_job(job, {k: v}) for k, v in _ends(space) if _is_valid(job, {k: v})]
+
+
+def with_batches_of(space: Space, multiple: int) -> Space:
+    """A batch must divide over the devices and the microbatches."""
+    if not isinstance(sizes := space.get("batch_size"), Range):
+        return space
+    low, high = math.ceil(sizes.low / multiple) * multiple, sizes.high // multiple * multiple
+    if low > high:
+        raise InputError(f"--vary batch_size: it must be a multiple of {multiple} here. Widen it.")
+    return space | {
+        "batch_size": Range(low, high, sizes.log, True, multiple) if low < high else [low]
+    }
 
 
 def trial_job(job: Job, settings: Mapping[str, Any]) -> Job:
@@ -78,7 +100,7 @@ def trial_job(job: Job, settings: Mapping[str, Any]) -> Job:
 def size(space: Space) -> float:
     """How many different trials there are."""
     return math.prod(
-        (each.high - each.low + 1 if each.whole else math.inf)
+        ((each.high - each.low) // each.multiple + 1 if each.whole else math.inf)
         if isinstance(each, Range)
         else len(each)
         for each in space.values()
@@ -102,15 +124,17 @@ def _range(job: Job, key: str, values: list[Any]) -> Range | None:
     if log and low <= 0:
         raise InputError(f"--vary {key}: a log range starts above 0; got {found[0]}.")
     whole = "." not in found[2] + found[3] and low.is_integer() and high.is_integer()
-    if whole and _takes_whole_numbers(job, key, low):
+    if whole and _takes_whole_numbers(job, key, low, high):
         return Range(int(low), int(high), log, True)
     return Range(low, high, log, False)
 
 
-def _takes_whole_numbers(job: Job, key: str, low: float) -> bool:
+def _takes_whole_numbers(job: Job, key: str, low: float, high: float) -> bool:
     """Only a model's builder checks its arguments, so for those the present value decides."""
     if not key.startswith("model."):
         return not _is_valid(job, {key: low + 0.5})
+    if (low, high) == (0, 1):  # a rate, whatever is written for it
+        return False
     with suppress(KeyError, TypeError):
         return not isinstance(reduce(dict.__getitem__, key.split(".")[1:], job.config.model), float)
     return True

@@ -13,13 +13,15 @@ from meshrun.data.sources.source import Profile
 from meshrun.errors import InputError, MeshrunError
 from meshrun.formats.dotted import dotted
 from meshrun.formats.prepared import PreparedData
-from meshrun.formats.record import Origin
+from meshrun.formats.record import IN_THE_LOSS, Origin
 from meshrun.models.code import digests
 from meshrun.planning.detection import detect_hardware
 from meshrun.planning.job import Job, load
+from meshrun.planning.layouts import asked_layouts, pinned_down
 from meshrun.progress import log
 from meshrun.runs import resuming
 from meshrun.runs.origins import origin_of
+from meshrun.sharding.mesh import replicas
 from meshrun.studies.parent_run import ParentRun
 from meshrun.studies.sweeping import space
 from meshrun.studies.sweeping.sweep import Sweep
@@ -27,7 +29,6 @@ from meshrun.studies.sweeping.trials import Progress, unfinished
 from meshrun.versioning.datasets import prepare
 
 DEFAULT_TRIALS = 10
-_IN_THE_LOSS = {"label_smoothing", "class_weight"}
 
 
 class NoWinnerError(MeshrunError):
@@ -69,11 +70,14 @@ def start_sweep(
         newest = earlier[0][1]
         axes, prune, given = newest.vary, prune and newest.prune, newest.overrides | given
         job, seed = load(experiment, given, workspace), newest.seed if seed is None else seed
-    job, seed = _monitoring(job, axes), job.config.seed if seed is None else seed
-    space.parse(job, axes)  # a mistake in it should not wait for the data
+    values = space.parse(job, axes)  # a mistake in it should not wait for the data
+    job, seed = _monitoring(job, values), job.config.seed if seed is None else seed
     hardware, data = detect_hardware(), prepare(job.dataset)
     job = job.knowing(Profile.of(data))
-    inputs = _inputs(job, data, {"--vary": axes, "--seed": seed, "pruning": prune})
+    layout = asked_layouts(job, hardware, check=False)[0]
+    values = space.with_batches_of(values, replicas(job.config, layout) * layout.accumulate)
+    request = {"--vary": values, "--seed": seed, "pruning": prune}
+    inputs = _inputs(job.varied(pinned_down(job, hardware)), data, request)
     folder, state = _to_go_on_with(earlier, inputs, resume) or (None, None)
     if folder and state:
         log.info("Going on with %s, after %d of its trials.", folder, len(state.trials))
@@ -92,11 +96,11 @@ def start_sweep(
             trials=[],
             concluded=False,
         )
-    for each in [job, *(job.varied({"init_from": x}) for x in axes.get("init_from", []))]:
+    for each in [job] * ("init_from" not in axes) + space.extremes(job, values):
         origin_of(each)  # before a trial becomes `latest`
 
     parent = ParentRun(job, hardware, "sweep", tags, folder)
-    search = Sweep(job, hardware, data, parent, state)
+    search = Sweep(job, hardware, data, parent, state, values)
     shared = {"dataset": job.dataset.name, "vary": axes, "trials": state.count, "seed": seed}
     with parent.opened(shared, on_tracked), closing(search._worker):
         search._save()
@@ -141,8 +145,9 @@ def sweep(
     return search.result
 
 
-def _monitoring(job: Job, axes: Mapping[str, Any]) -> Job:
-    changing = " and ".join(sorted(_IN_THE_LOSS & axes.keys()))
+def _monitoring(job: Job, values: space.Space) -> Job:
+    configs = [each.config for each in space.extremes(job, values)]
+    changing = " and ".join(k for k in IN_THE_LOSS if len({getattr(c, k) for c in configs}) > 1)
     if not changing or job.config.monitor != "validation_loss":
         return job
     log.info("Trials are ranked by validation_accuracy, since the loss depends on %s.", changing)
@@ -150,7 +155,9 @@ def _monitoring(job: Job, axes: Mapping[str, Any]) -> Job:
 
 
 def _inputs(job: Job, data: PreparedData, request: Mapping[str, Any]) -> dict[str, str]:
-    keys = job.config.model_dump(mode="json", exclude_defaults=True, exclude=resuming.MAY_CHANGE)
+    """`job` has the global batch and the schedule as they are on this machine."""
+    free = resuming.MAY_CHANGE - {"stop_at_step"}
+    keys = job.config.model_dump(mode="json", exclude_defaults=True, exclude=free)
     return {
         **dict(dotted(keys)),
         **{name: grid.format_value(value) for name, value in request.items()},

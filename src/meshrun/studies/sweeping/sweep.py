@@ -30,11 +30,18 @@ class Sweep:
     """What `start_sweep` yields. `result` is complete once its block has ended."""
 
     def __init__(
-        self, job: Job, hardware: Hardware, data: PreparedData, parent: ParentRun, state: Progress
+        self,
+        job: Job,
+        hardware: Hardware,
+        data: PreparedData,
+        parent: ParentRun,
+        state: Progress,
+        values: space.Space,
     ) -> None:
         self._job, self._hardware, self._data = job, hardware, data
         self._parent, self._state, self._worker = parent, state, KeptWorker()
-        self._space, self._monitor = space.parse(job, state.vary), job.config.monitor
+        self._space, self._monitor = values, job.config.monitor
+        self._code = job.code()
         self._sign = 1 if self._monitor == "validation_loss" else -1  # makes lower better
         self._trials = list(map(Trial.from_json, state.trials))
         self._count = int(min(state.count, space.size(self._space)))
@@ -52,6 +59,13 @@ class Sweep:
         """Train the next trial. However that ends, it is a result, unless the disk is full."""
         from meshrun.studies.sweeping.sampling import next_settings  # Optuna is slow to import
 
+        if changed := [
+            name for name, now in self._job.code().items() if self._code.get(name) != now
+        ]:
+            raise InputError(
+                f"{', '.join(changed)} has changed, so further trials could not be compared with "
+                "those so far. Put it back to go on; otherwise the command starts a new sweep."
+            )
         settings = next_settings(self._space, self._trials, self._state.seed, self._sign)
         trial = Trial(number=len(self._trials) + 1, settings=settings)
         log.info("Trial %d of %d: %s", trial.number, self._count, trial.name.partition(": ")[2])
