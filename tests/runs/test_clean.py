@@ -147,7 +147,7 @@ def test_only_finished_runs_lose_their_checkpoints_and_nothing_else(recorded):
     result = meshrun.clean(checkpoints=True, yes=True)
     assert removed(result) == {run / "checkpoints" for run in (finished, recorded.built_in[0])}
     assert all("--resume needs" in kept(result)[run / "checkpoints"] for run in (killed, stopped))
-    assert "starts at step 0" in result["notes"][0]
+    assert "cannot train it further" in result["notes"][0]
     after = recorded.files()
     assert after == {p: n for p, n in before.items() if not removed(result) & set(p.parents)}
     assert result["freed_bytes"] == sum(before.values()) - sum(after.values())
