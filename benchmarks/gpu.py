@@ -1,7 +1,7 @@
 """ResNet-50 in bfloat16 against PyTorch's loops, and MNIST to 99%, on one GPU.
 
 It needs Keras, SciPy and at least one engine, and takes the frameworks that it finds. A GPU has
-room for one process, so each turn starts a new one.
+room for one process, so the contenders run one after another, each for all of its rounds.
 """
 
 import argparse
@@ -10,7 +10,6 @@ import os
 import sys
 import tempfile
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -72,28 +71,29 @@ def throughput(given: argparse.Namespace, scratch: Path) -> bool:
     few = images[:2], labels[:2]
     splits = {"train": (images, labels), "validation": few, "test": few}
     data = _prepared(scratch / "made-up", workload.classes, splits)
+    speeds: dict[str, list[float]] = {}
 
-    def ours(engine: str) -> float:
-        keys = {"data": data, "repeat": given.steps, "stop_at_step": given.steps}
+    def note(name: str, rates: list[float]) -> None:
+        speeds[name] = rates[-given.rounds :]  # the round before them warms up
+        print(f"{name}: {figures.spread(speeds[name])} images/s", file=sys.stderr, flush=True)
+
+    steps = (1 + given.rounds) * given.steps
+    keys = {"data": data, "repeat": steps, "stop_at_step": steps, "log_every": given.steps}
+    for engine in given.engines:
         trained = _ours(given, engine, given.model, given.precision, **keys)
+        note(f"meshrun, {engine}", trained["laps"])
         if held := trained["peak_device_memory_bytes"]:
             memory[f"meshrun, {engine}"] = held
-        return float(trained["images_per_second"])
-
-    def theirs(baseline: scripts.Baseline) -> float:
-        with scripts.started(baseline, given.model, given.precision, env) as script:
-            return float(script.ask(steps=given.steps))
-
-    turns = {f"meshrun, {engine}": partial(ours, engine) for engine in given.engines}
     for mode in given.modes if scripts.installed("torch") else ():
-        turns[f"PyTorch, {mode}"] = partial(theirs, scripts.BASELINES[f"PyTorch, {mode}"])
-    speeds = scripts.alternate(turns, given.rounds)
+        name = f"PyTorch, {mode}"
+        with scripts.started(scripts.BASELINES[name], given.model, given.precision, env) as script:
+            note(name, [script.ask(steps=given.steps) for _ in range(1 + given.rounds)])
     peak = scripts.matmul_peak(1024 if env else 8192, given.precision, env)
     print(
         f"{workload.model} on {workload.image_shape}, batch {workload.batch_size}, "
         f"{given.precision}; the matmul peak is {peak / 1e12:,.2f} TFLOP/s"
     )
-    figures.print_speeds(speeds, scripts.flops_of(given.model), peak, memory)
+    figures.print_speeds(speeds, trained["flops_per_image"], peak, memory)
     best = figures.fastest(speeds, "meshrun")
     print(
         f"  Only on an H100, compare resnet50-224 with its target of {_IMAGES_A_SECOND:,} images/s."
@@ -127,7 +127,7 @@ def main() -> None:
     parser.add_argument("--model", choices=WORKLOADS, default="resnet50-224")
     parser.add_argument("--precision", choices=["float32", "bfloat16"], default="bfloat16")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=30, help="of a round")
     parser.add_argument(
         "--mnist",
         type=Path,

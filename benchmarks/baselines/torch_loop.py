@@ -42,14 +42,18 @@ class Loop:
             self._optimizer, lambda done: rate_factor(workload.schedule, done, steps, steps)
         )
 
+    def _sent(self, array: NDArray[Any]) -> Any:
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory().cuda(non_blocking=True) if self._device == "cuda" else tensor
+
     def _pixels(self, images: NDArray[np.uint8]) -> Any:
-        pixels = torch.from_numpy(images).to(self._device, non_blocking=True).permute(0, 3, 1, 2)
+        pixels = self._sent(images).permute(0, 3, 1, 2)
         return pixels.to(torch.float32, memory_format=self._format).div_(255)
 
     def train(self, images: NDArray[np.uint8], labels: NDArray[Any]) -> None:
         self._model.train()
         for rows in np.random.permutation(len(images)).reshape(-1, self._workload.batch_size):
-            targets = torch.from_numpy(labels[rows]).long().to(self._device, non_blocking=True)
+            targets = self._sent(labels[rows]).long()
             with self._autocast:
                 loss = self._loss(self._forward(self._pixels(images[rows])), targets)
             self._optimizer.zero_grad()

@@ -12,7 +12,7 @@ from benchmarks.workloads import Workload
 from meshrun import engines
 from meshrun.engines.starting import Options
 from meshrun.engines.variables import CORES
-from meshrun.formats.events import Trained
+from meshrun.formats.events import StepEnded, Trained
 from meshrun.formats.prepared import PreparedData
 from meshrun.formats.record import Record
 from meshrun.formats.run_folder import RunFolder
@@ -34,7 +34,7 @@ _DEFAULTS = {
 def run(
     workload: Workload, precision: str, name: str, accelerator: str, data: str, **keys: Any
 ) -> dict[str, Any]:
-    """The figures of its training and of its test pass."""
+    """The figures of its training and of its test pass. `laps` has each logged throughput."""
     with tempfile.TemporaryDirectory(prefix="meshrun-bench-") as scratch:
         folder, prepared = RunFolder(Path(scratch)), PreparedData.open(Path(data))
         layout = Layout(accelerator, {"data": 1}, ["data"], workload.batch_size)
@@ -59,4 +59,5 @@ def run(
         test = evaluate(
             engine, plan, folder, components.objective, prepared.fields("test"), heartbeat
         )
-        return next(folder.events.of_kind(Trained)).to_json() | test
+        laps = [step.throughput for step in folder.events.of_kind(StepEnded) if step.throughput]
+        return next(folder.events.of_kind(Trained)).to_json() | test | {"laps": laps}
