@@ -18,7 +18,7 @@ from meshrun.models.keras.initial import initial_value
 from meshrun.training.components import objective_for, uncut_model
 from meshrun.training.evaluation import evaluate
 from meshrun.training.heartbeat import Heartbeat
-from meshrun.training.saved_check import EpochEnded, SavedModelCheck
+from meshrun.training.saved_check import Kept, SavedModelCheck
 from tests.guide_models import AUGMENT, MODELS, PARAMS
 from tests.photos import album, write
 from tests.training.in_process import train_here
@@ -44,7 +44,7 @@ def train(tmp_path_factory, mesh_of_eight):
         record, plan = folder.read_record(), folder.read_plan()
         engine, outputs = JaxEngine(plan), events(path, "epoch")[-1]["first_outputs"]
         rebuild = partial(uncut_model, engine, plan, record, data, None)
-        trained = EpochEnded(data.fields("validation"), np.array(outputs), rebuild, False)
+        trained = Kept(data.fields("validation"), np.array(outputs), rebuild, False)
         shared = engine, plan, folder, objective_for(record.settings, data)
         check = SavedModelCheck(*shared, record.settings, trained)
         with pytest.MonkeyPatch.context() as patch:  # loading imports every module in the folder

@@ -17,7 +17,7 @@ from meshrun.training.batches import Epoch
 from meshrun.training.components import objective_for, uncut_model
 from meshrun.training.evaluation import evaluate
 from meshrun.training.heartbeat import Heartbeat
-from meshrun.training.saved_check import EpochEnded, SavedModelCheck
+from meshrun.training.saved_check import Kept, SavedModelCheck
 from tests.odd_models import MODELS, PARAMS
 from tests.photos import album, write
 from tests.training.in_process import train_here
@@ -48,7 +48,7 @@ def checked(data, folder, change=lambda outputs: outputs):
     settings, plan = folder.read_record().settings, folder.read_plan()
     engine, outputs = JaxEngine(plan), events(folder.path, "epoch")[-1]["first_outputs"]
     rebuild = partial(uncut_model, engine, plan, folder.read_record(), data, None)
-    trained = EpochEnded(data.fields("validation"), change(np.array(outputs)), rebuild, False)
+    trained = Kept(data.fields("validation"), change(np.array(outputs)), rebuild, False)
     shared = engine, plan, folder, objective_for(settings, data)
     check = SavedModelCheck(*shared, settings, trained)
     return evaluate(*shared, data.fields("test"), Heartbeat(), check)
