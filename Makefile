@@ -96,7 +96,8 @@ bench-long: setup  ## The cost of checkpoints; memory and MLflow at 460,000 step
 	.venv/bin/python -m benchmarks.checkpoints
 	.venv/bin/python -m benchmarks.long_run
 
-bench-runs: setup  ## The time of `meshrun runs` on 1,000 run folders
+bench-runs: setup  ## A sweep against ten commands; the time of `meshrun runs` on 1,000 run folders
+	.venv/bin/python -m benchmarks.sweep
 	.venv/bin/python -m benchmarks.listing
 
 chaos: setup  ## Kill a two-process run at 50 seeded moments; all must end with the right weights

@@ -26,8 +26,8 @@ class Sums:
         loss = sum(ops.sum(ops.conv(batch["x"], kernel)) for kernel in kernels)
         return loss, (ops.stop_gradient(loss), [])
 
-    def update(self, state, gradients, figures, clock):
-        return state._replace(trainable=list(gradients))
+    def update(self, state, gradients, figures, clock, shards):
+        return state._replace(trainable=list(gradients)), figures
 
 
 def expected(x, groups):

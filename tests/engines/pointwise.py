@@ -40,8 +40,8 @@ class Sums:
         loss = ops.sum(y + channels_last(execute(node, args, {})))
         return loss, (ops.stop_gradient(loss), [])
 
-    def update(self, state, gradients, figures, clock, on_gathered=None):
-        return state._replace(trainable=list(gradients))
+    def update(self, state, gradients, figures, clock, shards):
+        return state._replace(trainable=list(gradients)), figures
 
 
 def main(name):
