@@ -97,3 +97,10 @@ def test_without_runs_it_says_how_to_make_one(recorded):
     shutil.rmtree(recorded.root / "runs")
     assert meshrun.list_runs("own") == []
     assert "meshrun train" in table(recorded)
+
+
+def test_a_second_process_measures_the_same_sizes(recorded, monkeypatch):
+    alone = meshrun.list_runs()
+    monkeypatch.setattr("meshrun.workflows.listing._MANY", 1)
+    monkeypatch.setattr("meshrun.workflows.listing.folder_size", None)
+    assert meshrun.list_runs() == alone

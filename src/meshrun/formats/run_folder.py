@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 from meshrun.errors import InputError
@@ -20,28 +21,33 @@ def model_in(folder: Path) -> Path:
     return next(filter(Path.exists, files), files[0])
 
 
+def _inside(name: str) -> "cached_property[Path]":
+    """Made when it is used: listing a thousand runs would spend a tenth of its time on paths."""
+    return cached_property(lambda folder: folder.path / name)
+
+
 class RunFolder:
+    record = _inside("run.json")  # written before the first step, and on resuming
+    plan = _inside("plan.json")
+    code = _inside("code")  # a copy of the files of the user's own model, if it is one
+    predictions = _inside("predictions.npz")
+    probe = _inside("probe.npz")
+    result = _inside("result.json")
+    digest = _inside("digest.json")
+    receipt = _inside("mlflow.json")  # how much of the run MLflow has
+    checkpoints = _inside("checkpoints")
+    initial = _inside("checkpoints/initial.npz")  # the weights that `init_from` gave
+    worker_log = _inside("worker.log")
+
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.record = path / "run.json"  # written before the first step, and on resuming
-        self.events = EventLog(path / "events.jsonl")
-        self.plan = path / "plan.json"
-        self.code = path / "code"  # a copy of the files of the user's own model, if it is one
-        self.predictions = path / "predictions.npz"
-        self.probe = path / "probe.npz"
-        self.result = path / "result.json"
-        self.digest = path / "digest.json"
-        self.receipt = path / "mlflow.json"  # how much of the run MLflow has
-        self.checkpoints = path / "checkpoints"
-        self.initial = self.checkpoints / "initial.npz"  # the weights that `init_from` gave
-        self.worker_log = self.log_of(0)
+        self.path, self.events = path, EventLog(path / "events.jsonl")
 
     @property
     def model(self) -> Path:
         return model_in(self.path)
 
     def log_of(self, host: int) -> Path:
-        return self.path / (f"worker-{host}.log" if host else "worker.log")
+        return self.path / f"worker-{host}.log" if host else self.worker_log
 
     def read_record(self) -> Record:
         document = read_json(self.record, FORMAT)

@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.ticker import LogLocator
 
 from meshrun.config.grid import format_value
-from meshrun.reports import curves, tables
+from meshrun.reports import curves, sweep_table
 from meshrun.reports.curves import BOTTOM, LEFT, RIGHT, TOP
 from meshrun.reports.page import render
 
@@ -30,8 +30,8 @@ def write_sweep_page(path: Path, experiment: str, document: Row) -> None:
         experiment=experiment,
         sweep=document,
         charts=[*charts, _chart("trial", order, numbers, document)],
-        rows=tables.trial_rows(document),
-        outcome=lambda trial: tables.outcome_of(trial, monitor),
+        rows=sweep_table.trial_rows(document),
+        outcome=lambda trial: sweep_table.outcome_of(trial, monitor),
     )
 
 

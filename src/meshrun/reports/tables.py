@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from meshrun.config.grid import format_value
 from meshrun.progress import aligned, size
 
 Row = Mapping[str, Any]
@@ -29,7 +28,7 @@ def comparison(document: Mapping[str, Any]) -> str:
         rows.append([row["name"], status, *(_figure(row, name) for name in shown)])
     seeds = document["seeds"]
     spread = [f"Each figure is the mean of {seeds} seeds ± their standard deviation."] * (seeds > 1)
-    return _paragraphs(aligned(rows), spread, _reasons(document["variants"]))
+    return paragraphs(aligned(rows), spread, _reasons(document["variants"]))
 
 
 def _figure(row: Row, name: str) -> str:
@@ -47,7 +46,7 @@ def verification(document: Mapping[str, Any]) -> str:
         texts = ["" if each is None else f"{each:.1e}" if each else "0" for each in differences]
         rows.append([cell["name"], *texts, cell["status"]])
     heading = f"Largest relative differences from: {document['reference']}"
-    return _paragraphs([heading, *aligned(rows)], _reasons(cells), [document["conclusion"]])
+    return paragraphs([heading, *aligned(rows)], _reasons(cells), [document["conclusion"]])
 
 
 def regression(document: Mapping[str, Any]) -> str:
@@ -76,7 +75,7 @@ def regression(document: Mapping[str, Any]) -> str:
         f"Losses: {agreement}",
         f"Verdict: {document['verdict']}",
     ]
-    return _paragraphs(_packages(document["packages"]), aligned(rows), findings)
+    return paragraphs(_packages(document["packages"]), aligned(rows), findings)
 
 
 def tuning(experiment: str, document: Mapping[str, Any]) -> str:
@@ -97,39 +96,7 @@ def tuning(experiment: str, document: Mapping[str, Any]) -> str:
         ending += [f"    {line}" for line in document["lines"]]
         if "batch_size" in document["best"]:
             ending.append("Remove batch_size_per_device if it is there: batch_size is global.")
-    return _paragraphs(aligned(rows), _reasons(tried) + notes, ending)
-
-
-def sweep(experiment: str, document: Mapping[str, Any]) -> str:
-    lost = [row for row in document["trials"] if row["score"] is None]
-    notes = [f"Trial {row['number']}: {outcome_of(row, document['monitor'])}" for row in lost]
-    notes += ["Those are all the combinations that there are."] * document["exhausted"]
-    ending = ["No trial finished."]
-    if best := document["best"]:
-        ending = [
-            f"The best by {document['monitor']} is trial {best['number']}. "
-            f"Its test accuracy is {best['result']['test_accuracy']:.2%}.",
-            f"For experiments.{experiment} in params.yaml:",
-            *(f"    {line}" for line in document["lines"]),
-        ]
-    return _paragraphs(aligned(trial_rows(document)), notes, ending)
-
-
-def trial_rows(document: Mapping[str, Any]) -> list[list[str]]:
-    styles = {"steps": "{:,}", "validation_loss": "{:#.4g}", "validation_accuracy": "{:.2%}"}
-    best, rows = document["best"], [["trial", *document["space"], "status", *styles]]
-    for row in document["trials"]:
-        status = "best" if best and best["number"] == row["number"] else row["status"]
-        figures = (x.format(row["metrics"][k]) if row["metrics"] else "" for k, x in styles.items())
-        settings = (format_value(row["settings"][key]) for key in document["space"])
-        rows.append([str(row["number"]), *settings, status, *figures])
-    return rows
-
-
-def outcome_of(trial: Row, monitor: str) -> str:
-    if trial["status"] == "ok":
-        return f"{monitor} {trial['score']:.4g}"
-    return f"{trial['status']}: {trial['reason']}"
+    return paragraphs(aligned(rows), _reasons(tried) + notes, ending)
 
 
 def _packages(packages: Mapping[str, Row], most: int = 12) -> list[str]:
@@ -146,8 +113,8 @@ def _reasons(rows: Iterable[Row]) -> list[str]:
     return [f"{row['name']}: {row['reason']}" for row in rows if row["reason"]]
 
 
-def _paragraphs(*paragraphs: list[str]) -> str:
-    return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+def paragraphs(*each: list[str]) -> str:
+    return "\n\n".join("\n".join(lines) for lines in each if lines)
 
 
 def by_class(scores: Mapping[str, Any], most: int = 30) -> str:

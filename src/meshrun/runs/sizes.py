@@ -1,14 +1,18 @@
-"""How many bytes files take. No symbolic link is followed, and hard links count once."""
+"""How many bytes files take. No symbolic link is followed, and hard links count once.
+
+It imports only the standard library, since it is also run as a script.
+"""
 
 import os
 import stat
+import sys
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 
-def folder_size(folder: Path) -> int:
+def folder_size(folder: Path | str) -> int:
     """Quicker than `size_of`, for a folder in which no two files are links to one another."""
     files: list[os.stat_result] = []
     _collect(f"{folder}/.", None, files)  # the folder itself may be a link
@@ -61,3 +65,7 @@ def _collect(name: str, parent: int | None, files: list[os.stat_result]) -> None
                     continue
     finally:
         os.close(folder)
+
+
+if __name__ == "__main__":  # the size of each folder that is named on stdin, with NULs between
+    print(*map(folder_size, os.fsdecode(sys.stdin.buffer.read()).split("\0")))

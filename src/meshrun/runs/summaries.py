@@ -76,9 +76,12 @@ class RunSummary:
         return self.status == "FINISHED" and self.trained and self.folder.model.is_file()
 
 
-def summaries(workspace: Workspace) -> list[RunSummary]:
-    """Every run, with the children of studies, the oldest first."""
-    found = {path: summarise(path) for path in _distinct(workspace)}
+def summaries(workspace: Workspace, folders: set[Path] | None = None) -> list[RunSummary]:
+    """Every run, with the children of studies, the oldest first.
+
+    `folders` are its `run_folders`, if the caller has them.
+    """
+    found = {path: summarise(path) for path in _distinct(workspace, folders)}
     for parent in [run for run in found.values() if run.is_study or not run.record]:
         found |= {path: summarise(path) for path in _children(parent.path)}
     return sorted(found.values(), key=lambda run: (run.created, str(run.path)))
@@ -92,7 +95,7 @@ def run_ids(workspace: Workspace) -> dict[str, Path]:
     return {receipt["run_id"]: path for path, receipt in receipts.items() if receipt}
 
 
-def _distinct(workspace: Workspace) -> list[Path]:
+def _distinct(workspace: Workspace, folders: set[Path] | None = None) -> list[Path]:
     """A folder that a symbolic link also leads to is listed once, under its own name."""
     found: dict[tuple[int, int], Path] = {}
     runs = str(workspace.runs)
@@ -100,7 +103,7 @@ def _distinct(workspace: Workspace) -> list[Path]:
     def rank(path: Path) -> tuple[bool, bool, str]:
         return path.is_symlink(), not str(path).startswith(runs), str(path)
 
-    for path in sorted(run_folders(workspace), key=rank):
+    for path in sorted(folders or run_folders(workspace), key=rank):
         with suppress(OSError):  # it has just been removed
             facts = path.stat()
             found.setdefault((facts.st_dev, facts.st_ino), path)

@@ -1,17 +1,22 @@
 """`meshrun runs`: each run's state, settings, figures and size."""
 
+import subprocess
+import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError, unknown
-from meshrun.runs.finding import is_run
+from meshrun.runs import sizes as sizing
+from meshrun.runs.finding import is_run, run_folders
 from meshrun.runs.sizes import folder_size, size_of
 from meshrun.runs.summaries import RunSummary, summaries, summarise
 
 Row = dict[str, Any]
+_MANY = 200  # runs
 # The second says nothing more where the first differs.
 _IMPLIED = [("batch_size", "batch_size_per_device"), ("devices", "batch_size_per_device")]
 _IMPLIED += [("devices", "mesh.data"), ("dataset", "data_fingerprint")]
@@ -22,7 +27,10 @@ def list_runs(
 ) -> list[Row]:
     """Returns what `meshrun runs --json` prints: the newest first, or the best by `sort`."""
     workspace = workspace or Workspace.find()
-    runs = summaries(workspace)[::-1]
+    folders = run_folders(workspace)
+    with ThreadPoolExecutor(1) as pool:
+        measuring = pool.submit(_measured_apart, folders)
+        runs = summaries(workspace, folders)[::-1]
     if experiment is not None:
         known = {run.experiment for run in runs if run.experiment}
         if not (runs := [run for run in runs if run.experiment == experiment]):
@@ -32,7 +40,8 @@ def list_runs(
         if run.record and run.record.data:
             by_experiment[run.experiment].append(run)
     settings = {path: each for group in by_experiment.values() for path, each in _differing(group)}
-    rows = [_row(run, settings.get(run.path, {})) for run in runs]
+    sizes = measuring.result()
+    rows = [_row(run, settings.get(run.path, {}), sizes) for run in runs]
     return _sorted(rows, sort) if sort and rows else rows
 
 
@@ -68,7 +77,7 @@ def find_run(reference: str | Path, *, workspace: Workspace | None = None) -> Ro
     }
 
 
-def _row(run: RunSummary, settings: Mapping[str, Any]) -> Row:
+def _row(run: RunSummary, settings: Mapping[str, Any], sizes: Mapping[Path, int] = {}) -> Row:
     record = run.record
     return {
         "run_dir": str(run.path),
@@ -83,15 +92,24 @@ def _row(run: RunSummary, settings: Mapping[str, Any]) -> Row:
         "parent": run.study and str(run.study),
         "settings": settings,
         "metrics": run.metrics,
-        "bytes": _bytes(run),
+        "bytes": _bytes(run, sizes),
     }
 
 
-def _bytes(run: RunSummary) -> int:
+def _measured_apart(folders: Collection[Path]) -> dict[Path, int]:
+    """Walking many folders takes as long as reading their runs, so another process does it."""
+    if len(folders) < _MANY:
+        return {}
+    command, names = [sys.executable, "-IS", sizing.__file__], b"\0".join(map(bytes, folders))
+    done = subprocess.run(command, input=names, capture_output=True, check=True)
+    return dict(zip(folders, map(int, done.stdout.split()), strict=True))
+
+
+def _bytes(run: RunSummary, known: Mapping[Path, int]) -> int:
     """A study's are without its runs', so that the sizes add up."""
     if run.is_study:
         return size_of(path for path in run.path.glob("*") if not is_run(path))
-    return folder_size(run.path)
+    return known.get(run.path) or folder_size(run.path)
 
 
 def _check_known(experiment: str, known: set[str], workspace: Workspace) -> None:

@@ -14,7 +14,7 @@ from meshrun.hardware.machine import Hardware
 from meshrun.launch.kept_worker import KeptWorker
 from meshrun.planning.job import Job
 from meshrun.progress import log
-from meshrun.reports import tables
+from meshrun.reports import sweep_table
 from meshrun.runs.lifecycle import reason_for
 from meshrun.runs.run import Run
 from meshrun.runs.starting import reopen_run
@@ -90,7 +90,9 @@ class Sweep:
         run_id = run.delivery.run_id if run else None
         self._trials.append(replace(trial, folder=folder.path.name, mlflow_run_id=run_id))
         self._save()
-        log.info("Trial %d: %s", trial.number, tables.outcome_of(trial.to_json(), self._monitor))
+        log.info(
+            "Trial %d: %s", trial.number, sweep_table.outcome_of(trial.to_json(), self._monitor)
+        )
         for each in self._trials:  # the winner's would explain a saved model that differs
             if each is not self._winner:
                 remove(self._folder_of(each).checkpoints)
@@ -173,7 +175,10 @@ class Sweep:
             "report": str(page),
         }
         write_sweep_page(page, self._job.name, document)
-        text, figures = tables.sweep(self._job.name, document), (winner and winner.metrics) or {}
+        text, figures = (
+            sweep_table.as_text(self._job.name, document),
+            (winner and winner.metrics) or {},
+        )
         self._parent.conclude(
             document | {"table": text},
             "Trials",
