@@ -56,10 +56,8 @@ def in_optax(settings):
         yield float(loss), float(optax.tree.norm(gradient)), averaged
 
 
-@pytest.mark.parametrize(
-    "engine",
-    ["jax", *(pytest.param(name, marks=pytest.mark.heavy) for name in ENGINES if name != "jax")],
-)
+@pytest.mark.heavy
+@pytest.mark.parametrize("engine", ENGINES)
 def test_the_whole_recipe_follows_optax_when_sharded_and_with_a_step_compiled_before(
     tmp_path, engine
 ):

@@ -1,5 +1,6 @@
 """The commands that look after a workspace's runs."""
 
+import gc
 from typing import Annotated
 
 from typer import Argument, Option
@@ -24,6 +25,7 @@ def runs(
     """List runs, the newest first: their state, the settings that differ, metrics and size."""
     from meshrun.workflows.listing import list_runs
 
+    gc.disable()  # the records make no garbage, and there are many to scan
     workspace, most = Workspace.find(), None if every else inventory.MOST_ROWS
     rows = list_runs(experiment, sort=sort, workspace=workspace)
     show(rows, "" if as_json else inventory.runs(rows, workspace.home, sort, most), as_json=as_json)

@@ -81,7 +81,7 @@ def uncut_model(
     record: Record,
     data: PreparedData,
     pretrained: Path | None,
-    initial: Path | None,
+    initial: Path | None = None,
 ) -> Model:
     """The model that a run trains, but with its trunk and in float32, as it is saved."""
     record = replace(record, experiment=record.experiment | {"precision": "float32"})
