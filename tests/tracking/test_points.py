@@ -55,3 +55,14 @@ def test_every_score_ends_with_the_kept_epochs_even_where_the_accuracy_is_the_sa
     assert curve(*events) == [(1, 1), (2, 1)]
     assert curve(*events, name="validation_loss") == [(1, 1), (2, 3), (3, 1)]
     assert curve(*events, name="train_loss") == [(1, 2), (2, 6), (3, 2)]
+
+
+def test_validations_within_an_epoch_and_the_gradients_norm_are_charted_by_step():
+    keys = {"epoch": 1, "by_step": True}
+    validations = [
+        EpochEnded.from_json(keys | {"step": step, "validation_accuracy": accuracy})
+        for step, accuracy in [(5, 0.6), (5, 0.1), (10, 0.4)]
+    ]
+    assert curve(*validations, trained(1, 0.6)) == [(5, 0.6), (10, 0.4), (10, 0.6)]
+    step = StepEnded.from_json({"step": 20, "loss": 1, "throughput": 1, "gradient_norm": 3})
+    assert curve(step, name="gradient_norm") == [(20, 3)]
