@@ -34,7 +34,9 @@ AUTO = "auto"
 MAX_DEVICES = 4096
 MAX_PROCESSES = 1024
 MAX_MICROBATCHES = 4096
+MAX_CONTEXT = 1 << 17
 DEFAULT_BATCH_SIZE = 128
+MASK_RATE = 0.15
 # A dotted override adds to these, as it would to a section that the file has.
 DEFAULT_SECTIONS = {
     "mesh": {"data": -1},
@@ -85,6 +87,11 @@ def _each(section: type[Section], values: list[Any], where: str) -> list[Section
 class Experiment(Section):
     dataset: str
     model: dict[str, Any]
+    objective: Literal["classification", "causal_lm", "masked_lm"] = unrecorded("classification")
+    tokenizer: Annotated[str, Field(min_length=1)] | None = unrecorded(None)
+    context: Annotated[Count, Field(le=MAX_CONTEXT)] | None = unrecorded(None)
+    packing: bool = unrecorded(True)
+    mask_rate: Annotated[Number, Field(gt=0, lt=1)] = unrecorded(MASK_RATE)
     engine: str = "jax"
     python: str | dict[str, str] | None = None
     accelerator: Literal["auto", "cpu", "gpu", "tpu"] = "auto"
@@ -209,6 +216,8 @@ class Experiment(Section):
             raise ValueError("give batch_size or batch_size_per_device, not both")
         if self.epochs and self.steps:
             raise ValueError("give epochs or steps, not both")
+        if self.class_weight and self.objective != "classification":
+            raise ValueError(f"class_weight is for classification, and not for {self.objective}")
         if self.engine == AUTO and (self.processes > 1 or self.launcher != "local"):
             raise ValueError(
                 "engine: auto times the engines as one process on this machine. For several "

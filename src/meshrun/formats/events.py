@@ -124,6 +124,7 @@ class Trained(Event):
     kept_step: int | None = None  # None in a run that the first release trained
     scores: Mapping[str, float]  # of the validation that was kept
     examples_per_second: float
+    tokens_per_second: float | None = None
     data_wait_share: float
     train_seconds: float
     flops_per_example: int
@@ -158,6 +159,7 @@ class Evaluated(Event):
     scores: Mapping[str, float]  # test_<metric>
     test_examples: int
     test_seconds: float
+    test_tokens: int | None = None  # that a language model predicted
     test_classes: Mapping[str, Any] | None = None
     warnings: list[str] | None = None
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from meshrun.formats.document import FORMAT, Document
 from meshrun.formats.dotted import dotted
+from meshrun.formats.text_task import TextTask
 
 # Losses under different values of these keys cannot be compared.
-IN_THE_LOSS = ("label_smoothing", "class_weight")
+IN_THE_LOSS = ("label_smoothing", "class_weight", "objective", "tokenizer", "mask_rate")
 
 
 class Settings(Document):
@@ -39,6 +40,7 @@ class Settings(Document):
     schedule: dict[str, Any]
     average: float | None
     label_smoothing: float
+    mask_rate: float | None
     augment: dict[str, Any] | None
     class_weight: str | None
     early_stopping: int | None
@@ -65,9 +67,9 @@ class Settings(Document):
 
 
 class DataRecord(Document):
-    classes: list[str]
-    image_shape: list[int]
-    splits: dict[str, int]
+    classes: list[str]  # none for a language model
+    image_shape: list[int]  # empty for text
+    splits: dict[str, int]  # the examples in each; of packed text, the rows
     fingerprint: str
     skipped: list[Any]
     duplicates: list[Any]
@@ -142,6 +144,7 @@ class Record(Document):
     code: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each file of an own model
     pretrained_sha256: str | None
     module: ModuleRecord | None = None
+    text: TextTask | None = None
     origin: Origin | None = None
     parent: Parent | None = None
     began: Beginning | None = None

@@ -21,6 +21,7 @@ class Result(Document):
     validation_accuracy: float
     validation_loss: float | None  # None in a run that an earlier release trained
     examples_per_second: float
+    tokens_per_second: float | None = None  # of text, without padding
     flops_per_second: float
     train_seconds: float
     data_wait_share: float
@@ -29,8 +30,11 @@ class Result(Document):
     profile: dict[str, Any] | None
     peak_memory_bytes: int | None
     warnings: list[str] | None
-    test_accuracy: float | None
+    test_loss: float | None  # None in a run that an earlier release evaluated
+    test_accuracy: float | None  # of a language model, the share of target tokens
     test_macro_f1: float | None
+    test_perplexity: float | None = None
+    test_bits_per_byte: float | None = None
     classes: list[str]
     run_dir: str
     mlflow_run_id: str | None  # None until MLflow has all of the run

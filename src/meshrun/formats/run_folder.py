@@ -31,6 +31,7 @@ class RunFolder:
     plan = _inside("plan.json")
     code = _inside("code")  # a copy of the files of the user's own model, if it is one
     predictions = _inside("predictions.npz")
+    tokenizer = _inside("tokenizer")  # a folder, in a run on text
     probe = _inside("probe.npz")
     result = _inside("result.json")
     digest = _inside("digest.json")

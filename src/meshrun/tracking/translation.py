@@ -22,6 +22,7 @@ _METRICS: dict[type[events.Event], list[str]] = {
             "kept_epoch",
             "kept_step",
             "images_per_second",
+            "tokens_per_second",
             "flops_per_image",
             "flops_per_second",
         ),
