@@ -59,6 +59,7 @@ class Model(Protocol):
     trainable: Sequence[Variable]
     non_trainable: Sequence[Variable]
     flops: int  # of training on one example; known once a training step has been traced
+    lengths: Sequence[int]  # to which padded inputs may be cut with the same result, if any
 
     def initial_value(self, variable: Variable, part: Part = ()) -> NDArray[Any]:
         """`part` of it, which is the same however the variable is sharded."""

@@ -1,10 +1,12 @@
 """Random numbers and dropout on the device, from each example's key wherever it is placed."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from keras import ops
 
+from meshrun import randomness
 from meshrun.models.interface import Tensor
 
 BITS = 24  # all that a float32 holds
@@ -29,6 +31,17 @@ def draws(keys: Tensor, count: int, salt: int) -> Tensor:
     return bits & ((1 << BITS) - 1)
 
 
+def draws_by_place(keys: Tensor, shape: Sequence[int], salt: int) -> Tensor:
+    """As `draws`, in this shape for each key. A number depends only on its index along each axis,
+    so a text has the same ones however far it is padded."""
+    places = ops.reshape(_scramble(keys ^ _int32(salt)), [-1, *[1] * len(shape)])
+    for axis, length in enumerate(shape):
+        along = np.arange(length, dtype=np.uint64) * np.uint64(randomness.key("axis", axis) | 1)
+        along = along.astype(np.int32).reshape(-1, *[1] * (len(shape) - axis - 1))
+        places = places + ops.convert_to_tensor(along)
+    return _scramble(places) & ((1 << BITS) - 1)
+
+
 def uniform(keys: Tensor, count: int, salt: int) -> Tensor:
     """From 0 to below 1."""
     return ops.cast(draws(keys, count, salt), "float32") / (1 << BITS)
@@ -40,7 +53,13 @@ def normal(keys: Tensor, count: int, salt: int) -> Tensor:
     return radius * ops.cos(2 * math.pi * uniform(keys, count, salt + 1))
 
 
-def dropout(x: Tensor, keys: Tensor, rate: float, mask_shape: list[int], salt: int) -> Tensor:
+def dropout(
+    x: Tensor, keys: Tensor, rate: float, mask_shape: list[int], salt: int, by_place: bool = False
+) -> Tensor:
     """`keys` has one int32 an example, `salt` tells calls apart, `mask_shape` is one example's."""
-    keep = draws(keys, math.prod(mask_shape), salt) >= round(rate * (1 << BITS))
+    if by_place:
+        drawn = draws_by_place(keys, mask_shape, salt)
+    else:
+        drawn = draws(keys, math.prod(mask_shape), salt)
+    keep = drawn >= round(rate * (1 << BITS))
     return ops.where(ops.reshape(keep, [-1, *mask_shape]), x / (1 - rate), ops.zeros_like(x))
