@@ -1,5 +1,6 @@
 """Prefetching in threads, with a bounded amount of memory."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,6 +8,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def prefetched(

@@ -9,6 +9,7 @@ import numpy as np
 
 from meshrun.config.workspace import Workspace
 from meshrun.data.sources.source import Contents, Source
+from meshrun.data.sources.text import TextSource
 from meshrun.errors import InputError
 from meshrun.files import atomic, sha256_of, write_json
 from meshrun.formats.array_writing import Checksums, Rows, write_pieces, write_whole
@@ -18,6 +19,7 @@ from meshrun.formats.prepared import (
     MANIFEST,
     ORIGIN,
     ORIGIN_FORMAT,
+    TEXT_FORMAT,
     PreparedData,
     checksums,
     seal,
@@ -31,6 +33,13 @@ def write_prepared(
     earlier = None
     with suppress(InputError):
         earlier = None if fresh else PreparedData.open(folder)
+    if isinstance(source, TextSource):
+        with atomic(folder) as draft:
+            draft.mkdir()
+            described, origin = source.write(workspace, draft, earlier)
+            manifest = {"version": TEXT_FORMAT, "recipe": source.recipe(), "image_shape": []}
+            _write_documents(draft, manifest | described, origin)
+        return PreparedData.open(folder)
     with source.contents(workspace, fresh) as contents, atomic(folder) as draft:
         draft.mkdir()
         manifest = {
@@ -42,11 +51,15 @@ def write_prepared(
             "skipped": [],  # origin.json has them, because the fingerprint covers this
             **_write_arrays(contents, draft, earlier),
         }
-        if contents.origin:
-            write_json(draft / ORIGIN, {"version": ORIGIN_FORMAT, **contents.origin})
-            manifest["origin"] = sha256_of(draft / ORIGIN)
-        write_json(draft / MANIFEST, seal(manifest))
+        _write_documents(draft, manifest, contents.origin)
     return replace(PreparedData.open(folder), decoded=contents.decoded)
+
+
+def _write_documents(folder: Path, manifest: dict[str, Any], origin: dict[str, Any] | None) -> None:
+    if origin:
+        write_json(folder / ORIGIN, {"version": ORIGIN_FORMAT, **origin})
+        manifest = manifest | {"origin": sha256_of(folder / ORIGIN)}
+    write_json(folder / MANIFEST, seal(manifest))
 
 
 def _write_arrays(contents: Contents, folder: Path, earlier: PreparedData | None) -> dict[str, Any]:

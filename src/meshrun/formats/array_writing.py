@@ -27,6 +27,12 @@ _MOST_HEADER_BYTES = 2**10
 Checksums = dict[str, str]
 
 
+def npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    fields = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(stream := io.BytesIO(), fields)
+    return stream.getvalue()
+
+
 @dataclass(frozen=True)
 class Rows:
     """An array whose rows are read on demand, by one thread at a time."""
@@ -40,10 +46,7 @@ class Rows:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
     def header(self, count: int) -> bytes:
-        shape = (count, *self.shape[1:])
-        fields = {"descr": self.dtype.str, "fortran_order": False, "shape": shape}
-        np.lib.format.write_array_header_1_0(stream := io.BytesIO(), fields)
-        return stream.getvalue()
+        return npy_header(self.dtype, (count, *self.shape[1:]))
 
     def chunks(self, start: int, stop: int) -> Iterator[bytes]:
         """A .npy file of these rows. The first chunk has the header and some rows."""

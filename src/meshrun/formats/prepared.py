@@ -1,8 +1,11 @@
-"""A prepared data set: uint8 images and int32 labels as .npy files, and a manifest.
+"""A prepared data set: uint8 images, text or token ids, any int32 labels, and a manifest.
 
 In version 1 each array is one file. In version 2 it may be in pieces, and the manifest also has:
 `pieces`, the rows in each; `arrays`, the checksums that the arrays would have as whole files;
 `origin`, the SHA-256 of origin.json; and `checksum`, which covers all the rest.
+
+Version 3 is for text and tokens alone, so that a release which knows only images refuses them. It
+adds `kind` and `is_one_text`, with `alphabet` for text and `largest_id` for tokens.
 """
 
 import hashlib
@@ -22,9 +25,10 @@ from numpy.typing import NDArray
 from meshrun.errors import InputError
 from meshrun.files import json_sha256, read_json, sha256_of
 from meshrun.formats.pieces import PiecedArray, piece_names
+from meshrun.formats.texts import Texts, text_piece_name
 from meshrun.progress import size
 
-FORMAT = 2
+FORMAT, TEXT_FORMAT = 2, 3
 ORIGIN_FORMAT = 1
 MANIFEST = "manifest.json"
 ORIGIN = "origin.json"
@@ -56,11 +60,16 @@ def digest_of(path: Path, kind: str) -> str:
 
 
 def check_room(root: Path, images: int, shape: Sequence[int], copies: int) -> None:
-    needed, free = copies * images * math.prod(shape), shutil.disk_usage(root).free
-    if needed > free:
+    check_free(
+        root, copies * images * math.prod(shape), "Make room, or use fewer or smaller images."
+    )
+
+
+def check_free(root: Path, needed: int, remedy: str) -> None:
+    if needed > (free := shutil.disk_usage(root).free):
         raise InputError(
             f"it needs {size(needed)} with the caches' copies, and the disk has {size(free)} free. "
-            "Make room, or use fewer or smaller images."
+            f"{remedy}"
         )
 
 
@@ -73,6 +82,7 @@ def seal(contents: dict[str, Any]) -> dict[str, Any]:
         return contents | {"fingerprint": _hash_without(contents, "recipe", "fingerprint")}
     whole = {key: contents.get(key) for key in _FINGERPRINTED}
     whole |= {"version": 1, "files": contents.get("arrays")}
+    whole |= {key: contents[key] for key in ("kind", "is_one_text") if key in contents}
     sealed = contents | {"fingerprint": json_sha256(whole)}
     return sealed | {"checksum": _hash_without(sealed, "checksum")}
 
@@ -96,10 +106,25 @@ class PreparedData:
 
     @classmethod
     def open(cls, folder: Path) -> "PreparedData":
-        manifest = read_json(folder / MANIFEST, FORMAT)
+        manifest = read_json(folder / MANIFEST, TEXT_FORMAT)
         if seal(manifest) != manifest:
             raise InputError(f"{folder / MANIFEST} is altered: its fingerprint is wrong.")
         return cls(folder, manifest)
+
+    @property
+    def kind(self) -> str:
+        """`images`, `text` or `tokens`."""
+        return str(self.manifest.get("kind", "images"))
+
+    @property
+    def is_one_text(self) -> bool:
+        """Whether each split is one unbroken text, so that no end token belongs in it."""
+        return bool(self.manifest.get("is_one_text"))
+
+    @property
+    def alphabet(self) -> str:
+        """The distinct characters of all splits, sorted."""
+        return str(self.manifest.get("alphabet", ""))
 
     @property
     def classes(self) -> list[str]:
@@ -138,8 +163,10 @@ class PreparedData:
 
     def class_counts(self) -> dict[str, dict[str, int]]:
         """For each split, the examples of each class."""
+        if not self.classes:
+            return {name: {} for name in self.manifest["splits"]}
         counts = {
-            name: np.bincount(self._array(f"{name}-labels"), minlength=len(self.classes)).tolist()
+            name: np.bincount(self.labels(name), minlength=len(self.classes)).tolist()
             for name in self.manifest["splits"]
         }
         return {name: dict(zip(self.classes, each, strict=True)) for name, each in counts.items()}
@@ -147,6 +174,19 @@ class PreparedData:
     def split(self, name: str) -> Split:
         """Memory-mapped: only the rows that are used are read."""
         return Split(*(self._array(f"{name}-{part}") for part in Split._fields))
+
+    def labels(self, split: str) -> NDArray[np.int32]:
+        """Indices into `classes`. Text without classes has none."""
+        return self._array(f"{split}-labels")
+
+    def texts(self, split: str) -> Texts:
+        pieces = self.manifest["pieces"][f"{split}-text"]
+        paths = [self.folder / text_piece_name(split, at) for at in range(len(pieces["bytes"]))]
+        return Texts(paths, pieces["bytes"], pieces["ends"])
+
+    def ids(self, split: str) -> NDArray[np.integer]:
+        """Memory-mapped, as uint16 if every id fits, and else as int32."""
+        return self._array(f"{split}-ids")
 
     @cached_property
     def _identity(self) -> object:
@@ -178,8 +218,27 @@ class PreparedData:
             "duplicates": self.origin.get("duplicates", []),
             "dvc_hash": self.dvc_hash,
             "path": str(self.folder),
+            **self._about_text(),
         }
 
+    def _about_text(self) -> dict[str, Any]:
+        if self.kind == "images":
+            return {}
+        about = {"kind": self.kind, "is_one_text": self.is_one_text}
+        if self.kind == "tokens":
+            return about | {"largest_id": self.manifest["largest_id"]}
+        sizes = {split: self.texts(split).nbytes for split in self.manifest["splits"]}
+        return about | {"bytes": sizes, "also_in_train": self.origin["also_in_train"]}
+
     def __str__(self) -> str:
-        splits = ", ".join(f"{count:,} {name}" for name, count in self.manifest["splits"].items())
-        return f"{splits}; {len(self.classes)} classes; fingerprint {self.fingerprint[:12]}"
+        amounts = {name: f"{count:,}" for name, count in self.manifest["splits"].items()}
+        what = f"{len(self.classes)} classes"
+        if self.kind == "tokens":
+            what = f"token ids up to {max(self.manifest['largest_id'].values()):,}"
+        elif self.is_one_text:
+            amounts = {name: size(self.texts(name).nbytes) for name in amounts}
+            what = f"one text of {len(self.alphabet):,} different characters"
+        elif self.kind == "text":
+            what = f"texts in {what}" if self.classes else "texts without labels"
+        splits = ", ".join(f"{amount} {name}" for name, amount in amounts.items())
+        return f"{splits}; {what}; fingerprint {self.fingerprint[:12]}"

@@ -69,7 +69,8 @@ def prepare(dataset: Dataset, *, force: bool = False, strict: bool = False) -> P
 def _check_own_pointers(dataset: Dataset) -> None:
     workspace, keys = dataset.workspace, dataset.source.recipe()
     if dvc.is_set_up(workspace.root):
-        for path in filter(None, (keys.get("path"), keys.get("images"))):
+        paths = keys["path"].values() if isinstance(keys.get("path"), dict) else [keys.get("path")]
+        for path in filter(None, (*paths, keys.get("images"))):
             ignoring.warn_if_hidden(workspace.root, Path(os.path.normpath(workspace.root / path)))
 
 

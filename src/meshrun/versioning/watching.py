@@ -1,4 +1,4 @@
-"""Let DVC see a user's photos and model code.
+"""Let DVC see a user's data and model code.
 
 dvc.yaml cannot look up their paths, so its stage `watch` writes their hashes into two files, on
 which the other stages depend.

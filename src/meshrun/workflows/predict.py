@@ -12,6 +12,7 @@ from meshrun.config.workspace import Workspace
 from meshrun.data.images import photos
 from meshrun.data.storage import files_at
 from meshrun.data.storage.file import File, is_junk, legible
+from meshrun.data.storage.identities import threads_for
 from meshrun.data.storage.places import place_of
 from meshrun.errors import InputError
 from meshrun.privacy import redact
@@ -41,7 +42,7 @@ def predict(
         files, names = [file for file, _ in found], []
 
         def images() -> Iterator[NDArray[np.uint8]]:
-            threads = photos.threads_for(files)
+            threads = threads_for(files)
             outcomes = prefetched(lambda f: photos.decode(f, trained.form), files, 8, threads)
             for (file, was_named), outcome in zip(found, outcomes, strict=True):
                 if not isinstance(outcome, str):

@@ -60,7 +60,7 @@ def rows_of(text: str, delimiter: str) -> Iterator[Row]:
         for cells in csv.reader(source(), delimiter=delimiter, skipinitialspace=True):
             if len(lines) > 1 and sum(each.count('"') for each in lines) % 2:
                 raise csv.Error("a quote is not closed")
-            if any(cells := list(map(_clean, cells))):
+            if any(cells := list(map(clean, cells))):
                 yield line, cells
             line += len(lines)
             lines.clear()
@@ -87,7 +87,7 @@ def records_of(file: File, text: str) -> tuple[list[str], list[Row]]:
     places: dict[str, int] = {}
     rows = []
     for line, each in enumerate(io.StringIO(text, newline=None), 1):
-        if not (each := _clean(each)):
+        if not (each := clean(each)):
             continue
         try:
             record = json.loads(each, parse_int=str, parse_float=str)
@@ -99,17 +99,17 @@ def records_of(file: File, text: str) -> tuple[list[str], list[Row]]:
             places.setdefault(key, len(places))
         if len(places) > _MOST_KEYS:
             raise InputError(f"{file.name} is past the limit of {_MOST_KEYS:,} different keys.")
-        rows.append((line, [_cell(record.get(key)) for key in places]))
+        rows.append((line, [cell_of(record.get(key)) for key in places]))
     return list(places), rows
 
 
-def _cell(value: object) -> str:
+def cell_of(value: object) -> str:
     if isinstance(value, list):
-        return "|".join(_cell(each) for each in value if not isinstance(each, list))
+        return "|".join(cell_of(each) for each in value if not isinstance(each, list))
     # JSON can hold half of a surrogate pair, which no file name or class can.
-    return "" if value is None else _clean(str(value).encode(errors="replace").decode())
+    return "" if value is None else clean(str(value).encode(errors="replace").decode())
 
 
-def _clean(cell: str) -> str:
+def clean(cell: str) -> str:
     """Invisible marks come with text that was pasted, or with files that were joined."""
     return legible(cell).strip("\ufeff\u200b\x1a\0").strip()

@@ -28,9 +28,9 @@ _FALSE = re.compile(r"false|no|0([.,]0+)?(e\+0+)?", re.IGNORECASE)
 
 def usual_roles(headings: Sequence[str], named: Named) -> dict[str, int]:
     """The columns that their headings alone give a role."""
-    normal, columns = list(map(_normalised, headings)), {}
+    normal, columns = list(map(normalised, headings)), {}
     for role, usual in _HEADINGS.items():
-        wanted = [_normalised(own)] if (own := named.get(role)) else usual.split()
+        wanted = [normalised(own)] if (own := named.get(role)) else usual.split()
         if found := next((name for name in wanted if name in normal), None):
             columns[role] = normal.index(found)
     return columns
@@ -41,7 +41,7 @@ def path_column(headings: Sequence[str], first: Sequence[str], named: Named) -> 
     if (at := usual_roles(headings, named).get("path")) is not None or named.get("path"):
         return at
     files = [at for at, cell in enumerate(first[: len(headings)]) if has_image_suffix(cell)]
-    normal = list(map(_normalised, headings))
+    normal = list(map(normalised, headings))
     return next(iter(files or [normal.index(name) for name in _IDS if name in normal]), None)
 
 
@@ -57,7 +57,7 @@ class Columns:
     ) -> None:
         self.roles, self.warnings = dict(roles), list[str]()
         self._headings, self._body = headings, body
-        normal = list(map(_normalised, headings))
+        normal = list(map(normalised, headings))
         for at in roles.values() if headings else ():
             if normal[at] and normal.count(normal[at]) > 1:
                 raise InputError(f"it has two columns {headings[at]!r}. Rename one.")
@@ -138,7 +138,7 @@ class Columns:
 
     def _may_be_split(self, at: int) -> bool:
         heading = self._headings[at]
-        if _SPLIT_HEADING.fullmatch(_normalised(heading)):
+        if _SPLIT_HEADING.fullmatch(normalised(heading)):
             return True
         is_class = "label" not in self.roles and not heading.lower().startswith("is")
         return bool(split_within(heading)) and _are_flags(set(self._free[at])) and not is_class
@@ -202,5 +202,5 @@ def _are_flags(values: set[str]) -> bool:
     return all(_flag(value) is not None for value in values)
 
 
-def _normalised(heading: str) -> str:
+def normalised(heading: str) -> str:
     return re.sub(r"[\s_-]", "", heading).casefold()

@@ -25,11 +25,11 @@ def one_spelling(labels: Iterable[str]) -> dict[str, str]:
     return whole if are_numbers and len(set(whole.values())) < len(whole) else {}
 
 
-def doubts(labels: Iterable[str]) -> list[str]:
-    """What to warn of, given each example's label. Each of these may be meant."""
+def doubts(labels: Iterable[str], noun: str = "photo") -> list[str]:
+    """What to warn of, given each example's label, or their Counter. Each of these may be meant."""
     counts = Counter(labels)
     classes = sorted(counts)
-    found = [_spellings(classes), _measurements(counts), _several(classes), _splits(classes)]
+    found = [_spellings(classes), _measurements(counts), _several(classes, noun), _splits(classes)]
     if missing := [name for name in classes if _MISSING.fullmatch(name)]:
         found.append(f"{some(missing)} is a class. If it means no label, leave the cell blank.")
     return list(filter(None, found))
@@ -64,7 +64,7 @@ def _measurements(counts: Counter[str]) -> str | None:
     )
 
 
-def _several(classes: Sequence[str]) -> str | None:
+def _several(classes: Sequence[str], noun: str) -> str | None:
     parts = {name: set(re.findall(r"[^\s,;|+/\[\]'\"]+", name)) for name in classes}
     words, alone = set().union(*parts.values()), set(classes)
     joined = [name for name in classes if len(parts[name]) > 1 and not _NUMBER.fullmatch(name)]
@@ -74,8 +74,8 @@ def _several(classes: Sequence[str]) -> str | None:
     if not suspects:
         return None
     return (
-        f"Some labels look like several in one: {some(suspects)}. A photo has one class, so each "
-        "combination is a class of its own."
+        f"Some labels look like several in one: {some(suspects)}. A {noun} has one class, so "
+        "each combination is a class of its own."
     )
 
 

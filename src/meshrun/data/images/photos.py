@@ -2,14 +2,12 @@
 
 import hashlib
 import json
-import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,15 +18,11 @@ from meshrun.data.cache import Cache, open_cache
 from meshrun.data.images import decoding
 from meshrun.data.images.examples import Collection, Example, Listing, Skipped
 from meshrun.data.storage.file import File, check_image_size
-from meshrun.data.storage.remote import RemoteFile
+from meshrun.data.storage.identities import UNREADABLE, identities, in_threads, threads_for
 from meshrun.errors import InputError, TransientError
-from meshrun.threads import prefetched
+from meshrun.threads import CORES, prefetched
 
-T = TypeVar("T")
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_REMOTE_READERS = 16
-_DECODERS = threading.Semaphore(_CORES)
-_UNREADABLE = "unreadable: "  # prefix of an unreadable file's identity; the reason follows
+_DECODERS = threading.Semaphore(CORES)
 
 
 class Form(NamedTuple):
@@ -38,46 +32,12 @@ class Form(NamedTuple):
     resize: str
 
 
-def threads_for(files: Sequence[File]) -> int:
-    return max(_CORES, _REMOTE_READERS) if files and isinstance(files[0], RemoteFile) else _CORES
-
-
-def _in_threads(look: Callable[[File], T], files: Sequence[File]) -> Iterator[T]:
-    """Several files per task, because submitting a task costs as much as hashing a small photo."""
-    batches = (files[start : start + 32] for start in range(0, len(files), 32))
-    done = prefetched(lambda batch: list(map(look, batch)), batches, threads=threads_for(files))
-    return chain.from_iterable(done)
-
-
 def sort_out(files: Sequence[File]) -> tuple[list[File], list[Skipped]]:
     """The images, and the other files."""
-    verdicts = _in_threads(File.is_image, files)
+    verdicts = in_threads(File.is_image, files)
     others = {file.name for file, is_image in zip(files, verdicts, strict=True) if not is_image}
     images = [file for file in files if file.name not in others]
     return images, [Skipped(name, "it is no image") for name in sorted(others)]
-
-
-def identities(files: Sequence[File], workspace: Workspace) -> list[str]:
-    """A hash or version of each file's content. A file is read only if it has been touched."""
-    with open_cache(workspace.state("checksums")) as cache:
-        known = [file.identity or (cache.get(file.stamp or "") or b"").decode() for file in files]
-        unknown = [at for at, identity in enumerate(known) if not identity]
-        digests = _in_threads(_digest, [files[at] for at in unknown])
-        for at, known[at] in zip(unknown, digests, strict=True):
-            if (stamp := files[at].stamp) and not known[at].startswith(_UNREADABLE):
-                cache[stamp] = known[at].encode()
-    return known
-
-
-def _digest(file: File) -> str:
-    try:
-        with file.opened() as stream:
-            digest = hashlib.sha256()
-            while chunk := stream.read(2**16):
-                digest.update(chunk)
-        return digest.hexdigest()
-    except OSError as error:
-        return f"{_UNREADABLE}{error.strerror}"
 
 
 def sign(listing: Listing, workspace: Workspace) -> str:
@@ -170,7 +130,7 @@ def _decode_into(
     for done, (key, outcome) in enumerate(zip(files, outcomes, strict=True), 1):
         if isinstance(outcome, str):
             reasons[key] = outcome
-        elif key.startswith(_UNREADABLE):
+        elif key.startswith(UNREADABLE):
             raise _changed(files[key].name)
         else:
             cache[key] = outcome.pixels.tobytes()

@@ -5,10 +5,13 @@ from meshrun.data.sources.folder import Folder
 from meshrun.data.sources.idx import FashionMnist, Mnist
 from meshrun.data.sources.mnist_5k import Mnist5k
 from meshrun.data.sources.npz import Npz
+from meshrun.data.sources.shakespeare import Shakespeare
 from meshrun.data.sources.source import Source
 from meshrun.data.sources.stored import Stored
 from meshrun.data.sources.synthetic import Synthetic
+from meshrun.data.sources.text import OwnText
 from meshrun.data.sources.tfds import Tfds
+from meshrun.data.sources.tokens import TokenIds
 
 SOURCES: dict[str, type[Source]] = {
     "mnist": Mnist,
@@ -19,6 +22,9 @@ SOURCES: dict[str, type[Source]] = {
     "csv": Csv,
     "npz": Npz,
     "tfds": Tfds,
+    "shakespeare": Shakespeare,
+    "text": OwnText,
+    "tokens": TokenIds,
     "dvc": Stored,
 }
 

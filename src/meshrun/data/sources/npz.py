@@ -10,10 +10,11 @@ from meshrun.config.workspace import Workspace
 from meshrun.data.images.arrays import opened
 from meshrun.data.images.decoding import content_of, from_array
 from meshrun.data.images.examples import Collection, Example
-from meshrun.data.images.photos import Form, identities
+from meshrun.data.images.photos import Form
 from meshrun.data.sources.own import Own, Text, classes_of
 from meshrun.data.sources.source import Profile
 from meshrun.data.storage.file import File
+from meshrun.data.storage.identities import identities
 from meshrun.data.storage.places import place_of
 from meshrun.errors import InputError
 from meshrun.formats.prepared import check_room

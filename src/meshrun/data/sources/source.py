@@ -55,6 +55,11 @@ class Source(Section):
         """Whether its examples can change while its keys stay the same."""
         return False
 
+    @property
+    def is_text(self) -> bool:
+        """Whether it gives text or tokens. `source: dvc` cannot know before it is fetched."""
+        return False
+
     def recipe(self) -> dict[str, Any]:
         """Its keys, as they are stored and logged."""
         return {k: redact(v) if isinstance(v, str) else v for k, v in self.model_dump().items()}

@@ -11,10 +11,11 @@ from typing import Any
 from meshrun.config.workspace import Workspace
 from meshrun.data.download import is_offline
 from meshrun.data.images.examples import Example, Listing
-from meshrun.data.images.photos import Form, identities
+from meshrun.data.images.photos import Form
 from meshrun.data.sources.own import Photos, Text
 from meshrun.data.sources.source import Profile
 from meshrun.data.storage import files_at
+from meshrun.data.storage.identities import identities
 from meshrun.data.storage.pack import Pack
 from meshrun.errors import InputError, TransientError
 from meshrun.process import child_process, tail
