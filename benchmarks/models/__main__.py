@@ -30,17 +30,21 @@ def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench-models ARGS=", description=__doc__)
     parser.add_argument("--timm", type=int, default=60, help="how many of its families")
     parser.add_argument("--transformers", type=int, default=15, help="how many of its families")
+    parser.add_argument("--text", type=int, default=99, help="how many of its models of text")
     parser.add_argument("--only", default="", help="a regular expression of LIBRARY-FAMILY")
     parser.add_argument("--folder", type=Path, help="keep results here, and go on from them")
     return parser.parse_args()
 
 
 def _chosen(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    from benchmarks.models import families
+    from benchmarks.models import families, text_families
 
-    if not (file := folder / "members.json").exists():
-        file.write_text(json.dumps(sorted([*families.of_timm(), *families.of_transformers()])))
-    members, seen, chosen = json.loads(file.read_text()), Counter[str](), {}
+    members = [families.Member(0, "text", name, "") for name in text_families.names()]
+    if options.timm or options.transformers:  # finding their smallest members takes minutes
+        if not (file := folder / "members.json").exists():
+            file.write_text(json.dumps(sorted([*families.of_timm(), *families.of_transformers()])))
+        members += json.loads(file.read_text())
+    seen, chosen = Counter[str](), {}
     for member in map(families.Member._make, members):
         seen[member.library] += 1
         label = f"{member.library}-{member.family}"
@@ -51,13 +55,19 @@ def _chosen(options: argparse.Namespace, folder: Path) -> dict[str, Any]:
 
 def _refusal(member: Any, file: Path, seed: int = 0) -> str | None:
     """Trace it into `file`, with the batch of this seed, unless that has been done."""
-    from benchmarks.models import families, reference
+    from benchmarks.models import families, reference, text_families
 
     if not file.exists():
+        draft = file.with_suffix(".draft")
         try:
-            wrapper = families.built(member)
-            reference.without_blind_spots(wrapper, families.SHAPE)
-            reference.write(wrapper, families.SHAPE, draft := file.with_suffix(".draft"), seed)
+            if member.library == "text":
+                of_text, task = text_families.built(member.family)
+                reference.without_blind_spots(of_text, [task.context])
+                reference.write_text(of_text, task, draft, seed)
+            else:
+                wrapper = families.built(member)
+                reference.without_blind_spots(wrapper, families.SHAPE)
+                reference.write(wrapper, families.SHAPE, draft, seed)
         except InputError as error:
             return str(error)
         draft.rename(file)

@@ -10,16 +10,17 @@ import torch
 from numpy.typing import NDArray
 
 from benchmarks.models.comparison import distances
-from meshrun.models.torch import exporting
+from meshrun.formats.text_task import PADDING, TextTask
+from meshrun.models.torch import exporting, text_trials
 from meshrun.models.torch.graph import stored
-from meshrun.models.torch.preprocessing import Wrapped
+from meshrun.models.torch.preprocessing import Wrapped, WrappedText, Wrapper
 
 BATCH = 4  # not the size that it is traced with
 _ROUNDINGS = 4  # PyTorch's runs in float32
 Tensors = dict[str, NDArray[Any]]
 
 
-def without_blind_spots(wrapper: Wrapped, shape: Sequence[int]) -> None:
+def without_blind_spots(wrapper: Wrapper, shape: Sequence[int]) -> None:
     """Switch dropout off, move the weights that start near 0 and would hide a whole branch, and
     give BatchNorm the statistics of a batch, without which inference gives only the last bias."""
     for each in wrapper.modules():
@@ -37,7 +38,8 @@ def without_blind_spots(wrapper: Wrapped, shape: Sequence[int]) -> None:
             norm.momentum = 1.0
             if norm.affine and norm.weight.abs().max() < 0.1:  # MobileViT's scales are about 0.02
                 norm.weight += 1
-        wrapper.train()(torch.rand(2 * BATCH, *shape) * 255)
+        if norms:
+            wrapper.train()(torch.rand(2 * BATCH, *shape) * 255)
     for norm, momentum in zip(norms, momenta, strict=True):
         norm.momentum = momentum
 
@@ -61,14 +63,32 @@ def write(wrapper: Wrapped, shape: Sequence[int], path: Path, seed: int = 0, **n
             rounding[name] = max(rounding[name], distance)
     graphs, constants = exporting.traced(wrapper, shape, set())
     description, tensors = exporting.described(wrapper.module, graphs["graphs"])
+    _store(path, description | {"rounding": rounding, **notes}, tensors | constants, pixels, exact)
+
+
+def write_text(wrapper: WrappedText, task: TextTask, path: Path, seed: int = 0) -> None:
+    """As `write`, on texts of unequal lengths."""
+    rows = np.random.default_rng(seed).integers(task.vocabulary, size=(BATCH, task.context))
+    texts = np.linspace(task.context, 2, BATCH)[:, None]
+    rows = np.where(np.arange(task.context) < texts, rows, PADDING).astype("int32")
+    exact = _results(wrapper, rows, torch.float64)
+    rounding = distances(_results(wrapper, rows, torch.float32), exact)
+    lengths = text_trials.lengths(wrapper.eval(), task)
+    graphs, constants = exporting.traced(wrapper, [task.context], set(), lengths)
+    description, tensors = exporting.described(wrapper.module, graphs["graphs"])
+    description = exporting.with_text(description, task, graphs["shorter"])
+    _store(path, description | {"rounding": rounding}, tensors | constants, rows, exact)
+
+
+def _store(path: Path, description: Any, tensors: Tensors, x: NDArray[Any], exact: Tensors) -> None:
     given = {
-        "x": pixels,
+        "x": x,
         "keys": np.arange(BATCH, dtype="int32"),
         "factors": _factors(exact["output:training"].shape),
     }
-    tensors |= constants | {f"given:{name}": value for name, value in given.items()}
+    tensors |= {f"given:{name}": value for name, value in given.items()}
     tensors |= {f"exact:{name}": value for name, value in exact.items()}
-    stored.write(path, description | {"rounding": rounding, **notes}, tensors)
+    stored.write(path, description, tensors)
 
 
 def _factors(shape: Sequence[int]) -> NDArray[Any]:
@@ -76,11 +96,12 @@ def _factors(shape: Sequence[int]) -> NDArray[Any]:
     return np.random.default_rng(1).normal(size=shape).astype("float32")
 
 
-def _results(wrapper: Wrapped, pixels: NDArray[Any], dtype: Any) -> Tensors:
-    wrapper, x = copy.deepcopy(wrapper).to(dtype), torch.tensor(pixels, dtype=dtype)
+def _results(wrapper: Wrapper, inputs: NDArray[Any], dtype: Any) -> Tensors:
+    wrapper, x = copy.deepcopy(wrapper).to(dtype), torch.tensor(inputs)
+    x = x.to(dtype) if x.is_floating_point() else x
     # Under no_grad, a TransformerEncoder would leave out its padded places.
-    results = {"output:inference": wrapper.eval()(x).detach()}
-    results["output:training"] = output = wrapper.train()(x)
+    results = {"output:inference": wrapper.eval()(x).detach().flatten(1)}
+    results["output:training"] = output = wrapper.train()(x).flatten(1)
     (output * torch.tensor(_factors(output.shape))).sum(1).mean().backward()
     for path, parameter in wrapper.module.named_parameters():
         if parameter.grad is not None:

@@ -32,8 +32,9 @@ class Gradients:
 
         given = (trainable, others), [batch["x"]], batch["keys"]
         inference, training = (self._model.apply(*given, mode) for mode in (False, True))
-        loss = ops.mean(ops.sum(training.value * batch["factors"], axis=1))
-        both = ops.concatenate([inference.value, training.value], axis=1)
+        rows = [ops.reshape(x.value, batch["factors"].shape) for x in (inference, training)]
+        loss = ops.mean(ops.sum(rows[1] * batch["factors"], axis=1))
+        both = ops.concatenate(rows, axis=1)
         figures = ops.transpose(batch["rows"]) @ ops.stop_gradient(both) * self._replicas
         return loss, (figures, list(training.non_trainable))
 

@@ -8,6 +8,7 @@ from typing import Any
 from meshrun.errors import InputError, some, unknown
 
 KEYS = ("freeze", "lora")
+TRANSPOSED = "transposed"  # marks a module's weight whose outputs are its last axis, as in GPT-2
 _MOST_RANK = 4096
 
 
@@ -80,11 +81,9 @@ def with_adapters(
     """The variables as the plan has them. The adapters come last."""
     adapters = []
     for variable in (each for each in variables if each["path"] in adapted):
-        outputs = variable["shape"][output_axis]
+        outputs = variable["shape"][-1 if variable.get(TRANSPOSED) else output_axis]
         shapes = [lora["rank"], math.prod(variable["shape"]) // outputs], [outputs, lora["rank"]]
         for path, shape in zip(adapter_paths(variable["path"]), shapes, strict=True):
             adapters.append({**variable, "path": path, "shape": shape})
-    return [
-        *({**v, "trainable": False} if v["path"] in adapted else v for v in variables),
-        *adapters,
-    ]
+    planned = [{**v, "trainable": False} if v["path"] in adapted else v for v in variables]
+    return [{key: v[key] for key in v if key != TRANSPOSED} for v in (*planned, *adapters)]

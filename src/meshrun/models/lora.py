@@ -14,6 +14,10 @@ from meshrun.models.freezing import adapter_paths
 from meshrun.models.interface import Model, Output, PlainVariable, Tensor, Variable, Weights
 
 
+class Transposed(PlainVariable):
+    """A weight whose outputs are its last axis, in a model whose others have them first."""
+
+
 class WithAdapters:
     def __init__(
         self,
@@ -35,7 +39,7 @@ class WithAdapters:
         rest = (v for v in model.trainable if adapter_paths(v.path)[0] not in planned)
         self.trainable: Sequence[Variable] = [*rest, *self._adapters.values()]
         self.non_trainable: Sequence[Variable] = [*model.non_trainable, *self._adapted]
-        self.flops = 0
+        self.flops, self.lengths = 0, getattr(model, "lengths", ())
 
     def initial_value(self, variable: Variable, part: Part = ()) -> NDArray[Any]:
         """As in peft, A is uniform within 1 / sqrt(inputs), and B is 0."""
@@ -52,7 +56,8 @@ class WithAdapters:
         for variable in self._adapted:
             a, b = (given[path] for path in adapter_paths(variable.path))
             change = numbers.matmul(b, a) * self._scale
-            change = numbers.transpose(change) if self._output_axis else change
+            if self._output_axis or isinstance(variable, Transposed):
+                change = numbers.transpose(change)
             merged[variable.path] = given[variable.path] + numbers.reshape(change, variable.shape)
         return merged
 

@@ -1,25 +1,41 @@
 """Build a PyTorch module: timm's, transformers', or the user's own. This needs PyTorch."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from meshrun.errors import InputError
+from meshrun.formats.text_task import TextTask
 from meshrun.models import own
 from meshrun.models.torch.built import Built, is_pretrained
 
 __all__ = ["Built", "build", "is_pretrained"]
 
 
-def build(model: Mapping[str, Any], shape: Sequence[int], classes: int, seed: int) -> Built:
+def build(
+    model: Mapping[str, Any],
+    shape: Sequence[int],
+    classes: int,
+    seed: int,
+    text: TextTask | None = None,
+) -> Built:
     """The module's own initial values, from the seed."""
     # Each library is an extra of its own. It is imported first, in case that draws numbers.
-    if model["name"] == "timm":
+    make: Callable[..., Built]
+    if text and model["name"] == "timm":
+        raise InputError("model.name: timm's models are for images. For text, write transformers.")
+    if text and model["name"] == "transformers":
+        from meshrun.models.torch.from_transformers.text import build as of_text
+
+        make = partial(of_text, task=text)
+    elif model["name"] == "timm":
         from meshrun.models.torch.from_timm import build as make
     elif model["name"] == "transformers":
-        from meshrun.models.torch.from_transformers import build as make
+        from meshrun.models.torch.from_transformers.images import build as make
     else:
         make = _own
     torch.manual_seed(seed)

@@ -20,6 +20,7 @@ class Built(NamedTuple):
     revision: str | None = None  # the Hub's commit
     warnings: Sequence[str] = ()
     for_export: Mapping[str, Any] = {}  # what else `meshrun export` must know, as JSON
+    pad_id: int | None = None  # what its configuration takes for padding, if it names an id
 
 
 def is_pretrained(model: Mapping[str, Any]) -> bool:

@@ -28,7 +28,8 @@ _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
 
 
 class Converter:
-    def __init__(self, wrapper: Any, program: Any) -> None:
+    def __init__(self, wrapper: Any, program: Any, length: int | None = None) -> None:
+        """`length` is that of a text's rows, if the program leaves it open."""
         self._program, self.constants = program, dict[str, Any]()
         module, self._training = getattr(wrapper, ROOT), wrapper.training
         self._paths = {
@@ -42,9 +43,10 @@ class Converter:
             for node in program.graph.find_nodes(op="placeholder")
             if self._inputs[node.name].kind is InputKind.USER_INPUT
         )
-        self._batch = self._input.meta["val"].shape[0].node.expr
+        batch, *shape = self._input.meta["val"].shape
+        self._batch, self._fixed = batch.node.expr, {shape[0].node.expr: length} if length else {}
         self._lengths: dict[Any, Any] = {}
-        self._examples = Examples([{"batch": [1, 0]}, *self._input.meta["val"].shape[1:]])
+        self._examples = Examples([{"batch": [1, 0]}, *self._argument(shape)])
 
     def graph(self) -> dict[str, Any]:
         results = self._program.graph.output_node().args[0]
@@ -164,7 +166,8 @@ class Converter:
     def _length(self, length: Any) -> Any:
         """A length is a whole number, or a multiple of the batch size and a whole number."""
         if length not in self._lengths:
-            at = {size: int(length.subs(self._batch, size)) for size in (2, 3, 4, 7, 1000)}
+            of_batch = length.subs(self._fixed)
+            at = {size: int(of_batch.subs(self._batch, size)) for size in (2, 3, 4, 7, 1000)}
             times = at[3] - at[2]
             if any(found != at[2] + times * (size - 2) for size, found in at.items()):
                 raise ValueError(length)

@@ -4,8 +4,9 @@ import hashlib
 import math
 import re
 import sys
-from collections.abc import Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -13,41 +14,56 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from meshrun.errors import InputError
+from meshrun.errors import InputError, some
 from meshrun.files import atomic, json_sha256
+from meshrun.formats.text_task import TextTask
 from meshrun.formats.zipped import is_whole
 from meshrun.models import freezing, own
-from meshrun.models.torch import building, tracing
+from meshrun.models.torch import building, text_trials, tracing
 from meshrun.models.torch.graph import stored
-from meshrun.models.torch.graph.interpreter import Node
+from meshrun.models.torch.graph.interpreter import Node, resolved
 from meshrun.models.torch.lacking import lacking
-from meshrun.models.torch.preprocessing import Wrapped
+from meshrun.models.torch.preprocessing import Wrapped, Wrapper, are_probabilities
+from meshrun.models.torch.training_operations import example_shape, is_random
 
 Tensors = dict[str, NDArray[Any]]
 
 
 def export(
-    model: Mapping[str, Any], shape: Sequence[int], classes: int, seed: int, cache: Path, code: str
+    model: Mapping[str, Any],
+    shape: Sequence[int],
+    classes: int,
+    seed: int,
+    cache: Path,
+    code: str,
+    text: Mapping[str, Any] | None = None,
 ) -> Path | None:
     """The file in `cache`, named by its content; or None if the builder gives a Keras model.
 
-    `code` stands for all source that the graphs depend on.
+    `code` stands for all source that the graphs depend on. `text` is a TextTask.
     """
-    built = building.build(model, shape, classes, seed)
+    task = TextTask.from_json(text) if text else None
+    built = building.build(model, shape, classes, seed, task)
     if any(kind.__module__.startswith("keras.") for kind in type(built.module).__mro__):
         return None
     if not isinstance(built.module, torch.nn.Module):
         raise InputError(f"model: the builder should return a model; got {built.module!r:.80}.")
-    wrapper, last = _checked(built, shape, classes)
-    resting, adapted = _freeze(built.module, model, built.head, last)
-    file = (
-        cache / f"graphs-{json_sha256([code, list(shape), _settings(wrapper, resting)])[:32]}.npz"
-    )
+    with _calls(built.module.float()) as called:
+        wrapper = (
+            text_trials.checked(built, task, classes) if task else _checked(built, shape, classes)
+        )
+    last, lengths = called[-1] if called else "", text_trials.lengths(wrapper, task) if task else []
+    predicts_tokens = bool(task and task.is_language_model)
+    resting, adapted, warnings = _freeze(built.module, model, built.head, last, predicts_tokens)
+    key = json_sha256([code, list(shape), lengths, _settings(wrapper, resting)])
+    file = cache / f"graphs-{key[:32]}.npz"
     if not is_whole(file):
         with atomic(file) as draft:
-            stored.write(draft, *traced(wrapper, shape, resting))
+            stored.write(draft, *traced(wrapper, shape, resting, lengths))
     graphs = stored.ModuleFile(file)
     description, tensors = described(built.module, graphs.description["graphs"])
+    if task:
+        description = with_text(description, task, graphs.description["shorter"])
     weights = _digest(tensors)
     tensors |= {path: graphs.tensors[path] for path in graphs.paths}
     description |= {
@@ -58,13 +74,15 @@ def export(
         ],
         "lora": own.ours(model).get("lora"),
         "config": built.config,
-        "preprocessing": wrapper.steps._asdict(),
+        "preprocessing": {"pad_id": wrapper.pad_id, "attention_mask": wrapper.masks}
+        if task
+        else wrapper.steps._asdict(),
         "gives_probabilities": wrapper.gives_probabilities,
         "head": list(built.head),
         "for_export": built.for_export,
         "revision": built.revision,
         "pretrained_sha256": weights if built.config and building.is_pretrained(model) else None,
-        "warnings": list(built.warnings),
+        "warnings": [*built.warnings, *warnings],
     }
     if not is_whole(file := cache / f"{json_sha256([description, weights])[:32]}.npz"):
         with atomic(file) as draft:
@@ -72,34 +90,39 @@ def export(
     return file
 
 
-def _checked(built: building.Built, shape: Sequence[int], classes: int) -> tuple[Wrapped, str]:
-    """Run it once, which also initialises lazy modules. Returns the last module with parameters."""
-    wrapper, called = Wrapped(built.module.float(), built.steps).eval(), list[str]()
-    hooks = [
-        each.register_forward_hook(lambda *_, path=path: called.append(path))
-        for path, each in built.module.named_modules()
-        if path and each._parameters and not each._modules
-    ]
+@contextmanager
+def _calls(module: Any) -> Iterator[list[str]]:
+    """The paths of the layers with parameters, as they are called."""
+    called = list[str]()
+    with ExitStack() as hooks:
+        for path, each in module.named_modules():
+            if path and each._parameters and not each._modules:
+                hooks.enter_context(
+                    each.register_forward_hook(lambda *_, path=path: called.append(path))
+                )
+        yield called
+
+
+def _checked(built: building.Built, shape: Sequence[int], classes: int) -> Wrapped:
+    """Run it once, which also initialises lazy modules."""
+    wrapper: Wrapped = Wrapped(built.module, built.steps).eval()
     pixels = torch.linspace(0, 255, 2 * math.prod(shape)).reshape(2, *shape)
     with torch.no_grad():
         output = wrapper(pixels)
-    for hook in hooks:
-        hook.remove()
     if output.shape != (2, classes):
         raise InputError(
             f"model: for 2 images it gives the shape {tuple(output.shape)}, and should give "
             f"{(2, classes)}: one logit a class. Use num_classes."
         )
-    sums_to_one = torch.allclose(output.sum(1), torch.ones(2), atol=1e-5)
-    wrapper.gives_probabilities = bool(sums_to_one and output.min() >= 0)
-    return wrapper, called[-1] if called else ""
+    wrapper.gives_probabilities = are_probabilities(output)
+    return wrapper
 
 
 def _freeze(
-    module: Any, model: Mapping[str, Any], head: Sequence[str], last: str
-) -> tuple[set[str], list[str]]:
-    """Returns the modules that stay in inference mode while the rest trains, and the parameters
-    that get an adapter."""
+    module: Any, model: Mapping[str, Any], head: Sequence[str], last: str, predicts_tokens: bool
+) -> tuple[set[str], list[str], list[str]]:
+    """Returns the modules that stay in inference mode while the rest trains, the parameters that
+    get an adapter, and warnings."""
     parameters = dict(module.named_parameters())
     settings = own.ours(model)
     ranks = {path: each.ndim for path, each in parameters.items() if each.requires_grad}
@@ -107,21 +130,37 @@ def _freeze(
     def within(modules: Sequence[str]) -> list[str]:
         return [path for path in ranks if any(path.startswith(f"{each}.") for each in modules)]
 
-    new = within(head) or (within([last]) if ":" not in model["name"] else [])
-    frozen, adapted = freezing.choose(settings, ranks, new, within([last]))
+    new, output, warnings = within(head), within([last]), []
+    if not predicts_tokens:
+        new = new or (output if ":" not in model["name"] else [])
+    elif settings.get("lora"):  # its output layer is not new, so the adapters alone train
+        output = []
+    elif settings.get("freeze") is True and last and not new:
+        used = {id(each) for each in module.get_submodule(last).parameters()}
+        if tied := [p for p in ranks if id(parameters[p]) in used and p not in output]:
+            output += tied
+            warnings.append(
+                f"model.freeze: the output layer {last} trains, and with it {some(tied)}, to which "
+                "it is tied. To adapt a language model at little cost, use `lora`."
+            )
+    frozen, adapted = freezing.choose(settings, ranks, new, output)
     for path in frozen:
         parameters[path].requires_grad_(False)
     if not (frozen or model.get("freeze")):
-        return set(), adapted
-    return {
-        path
-        for path, each in module.named_modules()
-        if (own_parameters := list(each.parameters()))
-        and not any(parameter.requires_grad for parameter in own_parameters)
-    }, adapted
+        return set(), adapted, warnings
+    return (
+        {
+            path
+            for path, each in module.named_modules()
+            if (own_parameters := list(each.parameters()))
+            and not any(parameter.requires_grad for parameter in own_parameters)
+        },
+        adapted,
+        warnings,
+    )
 
 
-def _settings(wrapper: Wrapped, resting: set[str]) -> list[Any]:
+def _settings(wrapper: Wrapper, resting: set[str]) -> list[Any]:
     """All that the graphs depend on besides the code: every attribute, and the user's globals."""
 
     def text(value: Any) -> str:
@@ -160,22 +199,84 @@ def _digest(tensors: Tensors) -> str:
     return digest.hexdigest()
 
 
-def traced(wrapper: Wrapped, shape: Sequence[int], resting: set[str]) -> tuple[Any, Tensors]:
-    inference, constants = tracing.trace(wrapper.eval(), shape)
+def traced(
+    wrapper: Wrapper, shape: Sequence[int], resting: set[str], lengths: Sequence[int] = ()
+) -> tuple[Any, Tensors]:
+    """The graphs and their constants. `lengths` are those of a text's rows, the longest last."""
+    constants: Tensors = {}
+
+    def graphs() -> Iterator[Any]:
+        each = (
+            tracing.trace_lengths(wrapper, lengths) if lengths else [tracing.trace(wrapper, shape)]
+        )
+        for graph, more in each:
+            constants.update(more)
+            yield graph
+
+    wrapper.eval()
+    inferring = list(graphs())
     wrapper.train()
     for path in resting:
         wrapper.module.get_submodule(path).eval()
-    training, more = tracing.trace(wrapper, shape)
+    pairs = [{"training": a, "inference": b} for a, b in zip(graphs(), inferring, strict=True)]
     learnt, predicted = (
         next(node["shape"][1:] for node in graph["nodes"] if node["name"] == graph["output"])
-        for graph in (training, inference)
+        for graph in pairs[-1].values()
     )
     if learnt != predicted:
         raise InputError(
             f"model: an example's output has the shape {learnt} in train(), and {predicted} in "
             "eval(). Both should be its logits."
         )
-    return {"graphs": {"training": training, "inference": inference}}, constants | more
+    shorter = {
+        str(length): pair
+        for length, pair in zip(lengths[:-1], pairs, strict=False)
+        if _trains_alike(pair["training"], pairs[-1]["training"], lengths[-1] - length)
+    }
+    return {"graphs": pairs[-1], "shorter": shorter}, constants
+
+
+def _trains_alike(shorter: Any, whole: Any, cut: int) -> bool:
+    """Whether a step on rows with `cut` places less of padding is the same step.
+
+    A buffer might count the padding. And a number is drawn by its index along each axis, so an
+    axis into which the places were merged with another would get other numbers.
+    """
+
+    def drawn(graph: Any) -> list[tuple[str, list[int]]]:
+        nodes = filter(is_random, (Node(**each) for each in graph["nodes"]))
+        return [(n.module, example_shape(n, resolved(n.shape, {}, 1), 1)) for n in nodes]
+
+    ours, theirs = drawn(shorter), drawn(whole)
+    return not (shorter["updates"] or whole["updates"]) and all(
+        a
+        and b
+        and a[0] == b[0]
+        and len(a[1]) == len(b[1])
+        and set(np.subtract(b[1], a[1])) <= {0, cut}
+        for a, b in zip_longest(ours, theirs)
+    )
+
+
+def with_text(description: dict[str, Any], task: TextTask, shorter: Any) -> dict[str, Any]:
+    """What `described` gave, and what a model of text has besides."""
+    nodes = {each["name"]: Node(**each) for each in description["graphs"]["training"]["nodes"]}
+    products = [node for node in nodes.values() if node.op in ("mm.default", "addmm.default")]
+    products = [node for node in products if nodes.get(node.args[-1]["node"], node).op == "state"]
+    paths = {nodes[node.args[-1]["node"]].args[0] for node in products}
+    kept = 4 * sum(math.prod(resolved(node.shape, {}, 1)) for node in products)
+    others = (graph["nodes"] for pair in shorter.values() for graph in pair.values())
+    lacks = (lacking([Node(**node) for node in each]) for each in others)
+    return description | {
+        "text": task.to_json(),
+        "shorter": shorter,
+        "variables": [
+            each | {freezing.TRANSPOSED: True} if each["path"] in paths else each
+            for each in description["variables"]
+        ],
+        "activation_bytes": description["activation_bytes"] + kept,
+        "only_in_pytorch": description["only_in_pytorch"] or next(filter(None, lacks), None),
+    }
 
 
 def described(module: Any, graphs: Mapping[str, Any]) -> tuple[dict[str, Any], Tensors]:

@@ -31,7 +31,7 @@ def create(
     *,
     cut_trunk: bool,
 ) -> tuple[Model, Trunk | None]:
-    """With `cut_trunk`, a model that has a frozen trunk is returned as its head and that trunk."""
+    """With `cut_trunk`, a model of images with a frozen trunk is returned as its head and that."""
     file, trunk = stored.ModuleFile(path), None
     if initial:
         _start_from(file, initial)
@@ -40,6 +40,7 @@ def create(
         engine, settings.rewrites, settings.precision, settings.accelerator == "cpu"
     )
     changing = {each["path"] for each in variables if each["trainable"]} | set(graphs[0].updates)
+    cut_trunk = cut_trunk and "text" not in file.description
     cuts = [_cut(graph, changing) if cut_trunk else None for graph in graphs]
     if cuts[0] and cuts[1] and cuts[0][2] == cuts[1][2]:
         frozen, _, architecture = cuts[1]
@@ -121,5 +122,6 @@ def load(path: Path, engine: Compiler) -> tuple[Model, list[tuple[Variable, NDAr
         raise InputError(f"model: {lacking}, which only the engine torch has. Use --engine torch.")
     training, inference = _graphs(file)
     variables, computing = file.description["variables"], Computing(engine, rewrites=True)
-    model = GraphModel(file, training, inference, variables, computing, probabilities=True)
+    classifies = not file.is_language_model
+    model = GraphModel(file, training, inference, variables, computing, probabilities=classifies)
     return model, [(variable, model.initial_value(variable)) for variable in model.variables]

@@ -15,8 +15,10 @@ from meshrun import randomness
 from meshrun.files import atomic
 from meshrun.lazy import Part
 from meshrun.models import running_statistics
+from meshrun.models.freezing import TRANSPOSED
 from meshrun.models.interface import Compiler, Output, PlainVariable, Tensor, Variable, Weights
 from meshrun.models.keras.augmentation import augment
+from meshrun.models.lora import Transposed
 from meshrun.models.torch import training_operations
 from meshrun.models.torch.graph import interpreter, stored
 from meshrun.models.torch.graph.interpreter import INPUT, Node
@@ -63,9 +65,16 @@ class GraphModel:
     ) -> None:
         """With `probabilities`, it ends in a softmax, as a saved model does."""
         self._file, self._graphs = file, {True: training, False: inference}
+        self._by_length = file.graphs_by_length()
+        self.lengths: Sequence[int] = list(self._by_length)
         self._computing, self._augmentation = computing, augmentation
         self._probabilities, self.flops = probabilities, 0
-        self.variables = [PlainVariable(each["path"], tuple(each["shape"])) for each in variables]
+        self.variables = [
+            (Transposed if each.get(TRANSPOSED) else PlainVariable)(
+                each["path"], tuple(each["shape"])
+            )
+            for each in variables
+        ]
         pairs = list(zip(self.variables, variables, strict=True))
         self.trainable: Sequence[Variable] = [v for v, each in pairs if each["trainable"]]
         self.non_trainable: Sequence[Variable] = [v for v, each in pairs if not each["trainable"]]
@@ -79,10 +88,18 @@ class GraphModel:
     def initial_value(self, variable: Variable, part: Part = ()) -> NDArray[Any]:
         return np.asarray(self._file.tensors[variable.path][part])
 
+    def _graph(self, inputs: Sequence[Tensor], training: bool) -> Graph:
+        if not self.lengths:
+            return self._graphs[training]
+        if (length := inputs[0].shape[1]) not in self.lengths:
+            raise ValueError(f"the model takes rows of {self.lengths} tokens, and got {length}")
+        return Graph.from_json(self._by_length[length]["training" if training else "inference"])
+
     def apply(
         self, weights: Weights, inputs: Sequence[Tensor], keys: Tensor, training: bool
     ) -> Output:
-        graph, values = self._graphs[training], self._values(weights, inputs, keys, training)
+        graph = self._graph(inputs, training)
+        values = self._values(graph, weights, inputs, keys, training)
         output = plain(values[graph.output])
         if not training:
             return Output(ops.softmax(output) if self._probabilities else output, weights[1])
@@ -92,15 +109,17 @@ class GraphModel:
             else old
             for v, old in zip(self.non_trainable, weights[1], strict=True)
         ]
-        self.flops = _flops(graph, values, {variable.path for variable in self.trainable})
+        transposed = {v.path for v in self.variables if isinstance(v, Transposed)}
+        flops = _flops(graph, values, {variable.path for variable in self.trainable}, transposed)
+        self.flops = max(flops, self.flops)  # of the longest rows so far
         return Output(output, new)
 
     def _values(
-        self, weights: Weights, inputs: Sequence[Tensor], keys: Tensor, training: bool
+        self, graph: Graph, weights: Weights, inputs: Sequence[Tensor], keys: Tensor, training: bool
     ) -> dict[str, Any]:
         paths = (variable.path for variable in (*self.trainable, *self.non_trainable))
         given = dict(zip(paths, [*weights[0], *weights[1]], strict=True))
-        graph, x = self._graphs[training], ops.cast(inputs[0], "float32")
+        x = ops.cast(inputs[0], "int32" if self.lengths else "float32")
         if training and self._augmentation:
             change = partial(augment, salt=randomness.key("augment"), **self._augmentation)
             x = self._computing.engine.fused(change)(x, keys)
@@ -109,11 +128,14 @@ class GraphModel:
             return given[path] if path in given else self._file.tensors[path]
 
         return interpreter.run(
-            graph.nodes, {graph.input: x}, state, partial(self._call, Draws(keys))
+            graph.nodes,
+            {graph.input: x},
+            state,
+            partial(self._call, Draws(keys, by_place=bool(self.lengths))),
         )
 
     def _call(self, draws: Draws, node: Node, args: list[Any], named: dict[str, Any]) -> Any:
-        if node.op in _PRODUCTS and self._computing.precision != "float32":
+        if self._computing.precision != "float32" and self._is_product(node, args):
             args = [
                 self._shortened(node, x) if is_tensor(x) and at < 3 else x
                 for at, x in enumerate(args)
@@ -126,6 +148,11 @@ class GraphModel:
             return self._faster[node.op](node.dtype, args, named)
         return interpreter.execute(node, args, named)
 
+    def _is_product(self, node: Node, args: list[Any]) -> bool:
+        """A rotary embedding's angles are an outer product, and bfloat16 counts only to 256."""
+        is_outer = node.op in ("mm.default", "bmm.default") and args[0].shape[-1] == 1
+        return node.op in _PRODUCTS and not (self.lengths and is_outer)
+
     def _shortened(self, node: Node, x: Tensor) -> Tensor:
         """Products take their operands in the shorter type, and all else stays in float32."""
         x = interpreter.typed(x, self._computing.precision)
@@ -136,7 +163,8 @@ class GraphModel:
     def layer_outputs(
         self, weights: Weights, inputs: Sequence[Tensor], keys: Tensor, training: bool
     ) -> list[tuple[str, Tensor]]:
-        values, graph = self._values(weights, inputs, keys, training), self._graphs[training]
+        graph = self._graph(inputs, training)
+        values = self._values(graph, weights, inputs, keys, training)
         nodes = [
             node
             for node in graph.nodes
@@ -172,17 +200,24 @@ class GraphModel:
             stored.write(draft, self._file.description, tensors | dict(weights))
 
 
-def _flops(graph: Graph, values: Mapping[str, Any], trainable: set[str]) -> int:
+def _flops(
+    graph: Graph, values: Mapping[str, Any], trainable: set[str], transposed: set[str]
+) -> int:
     """Of one example, counted as for a Keras model: the products with weights."""
     total, learning = 0, set[str]()
+    turned = {n.name for n in graph.nodes if n.op == "state" and n.args[0] in transposed}
     for node in graph.nodes:
         sources = list(interpreter.sources(node))
         if learning.intersection(sources) or (node.op == "state" and node.args[0] in trainable):
             learning.add(node.name)
         if node.op in (_CONVOLUTION, "linear.default"):
             x, weight = sources[:2]
-            transposed = node.op == _CONVOLUTION and node.args[6]
+            is_transposed = node.op == _CONVOLUTION and node.args[6]
             each = math.prod(values[weight].shape[1:])
             passes = 1 + (weight in learning) + (x in learning)
-            total += 2 * passes * each * math.prod(values[x if transposed else node.name].shape)
+            total += 2 * passes * each * math.prod(values[x if is_transposed else node.name].shape)
+        elif node.op in ("mm.default", "addmm.default") and sources[-1] in turned:
+            x, weight = sources[-2:]
+            passes = 1 + (weight in learning) + (x in learning)
+            total += 2 * passes * values[x].shape[0] * math.prod(values[weight].shape)
     return int(total // values[graph.input].shape[0])

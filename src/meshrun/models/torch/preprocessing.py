@@ -1,4 +1,4 @@
-"""A module with what comes before and after it: from pixels, channels last, to logits."""
+"""A module with what comes before and after it: from pixels or padded ids to logits."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -17,10 +17,24 @@ class Preprocessing(NamedTuple):
     size: list[int] | None = None  # where the module takes no other, images are resized to it
 
 
-class Wrapped(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, module: Any, steps: Preprocessing) -> None:
+class Wrapper(torch.nn.Module):  # type: ignore[misc]
+    input_type = torch.float32
+
+    def __init__(self, module: Any) -> None:
         super().__init__()
-        self.module, self.steps, self.gives_probabilities = module, steps, False
+        self.module, self.gives_probabilities = module, False
+
+    def logits(self, *args: Any, **named: Any) -> Any:
+        logits = _logits(self.module(*args, **named)).float()
+        return logits.clamp_min(1e-30).log() if self.gives_probabilities else logits
+
+
+class Wrapped(Wrapper):
+    """Takes pixels from 0 to 255, channels last."""
+
+    def __init__(self, module: Any, steps: Preprocessing) -> None:
+        super().__init__(module)
+        self.steps = steps
 
     def forward(self, pixels: Any) -> Any:
         x, steps = pixels.permute(0, 3, 1, 2) / 255, self.steps
@@ -33,8 +47,30 @@ class Wrapped(torch.nn.Module):  # type: ignore[misc]
             x = (x - torch.tensor(steps.mean)[:, None, None]) / torch.tensor(steps.std)[
                 :, None, None
             ]
-        logits = _logits(self.module(x.contiguous())).float()
-        return logits.clamp_min(1e-30).log() if self.gives_probabilities else logits
+        return self.logits(x.contiguous())
+
+
+class WrappedText(Wrapper):
+    """Takes rows of ids whose padding is negative. With `masks`, the module is told where it is."""
+
+    input_type = torch.int32
+
+    def __init__(self, module: Any, pad_id: int, masks: bool) -> None:
+        super().__init__(module)
+        self.pad_id, self.masks = pad_id, masks
+
+    def forward(self, rows: Any) -> Any:
+        ids = torch.where(rows < 0, self.pad_id, rows).long()
+        if not self.masks:
+            return self.logits(ids)
+        # A row without text keeps one place, so that a mean over its places is a number.
+        mask = (rows >= 0) | (torch.arange(rows.shape[1]) == 0)
+        return self.logits(ids, attention_mask=mask.long())
+
+
+def are_probabilities(output: Any) -> bool:
+    sums = output.sum(-1)
+    return bool(torch.allclose(sums, torch.ones_like(sums), atol=1e-5) and output.min() >= 0)
 
 
 def _logits(output: Any) -> Any:

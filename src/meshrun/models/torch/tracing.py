@@ -2,8 +2,8 @@
 
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import dropwhile
+from contextlib import contextmanager, suppress
+from itertools import chain, dropwhile
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from meshrun.models.torch.training_operations import RANDOM
 from meshrun.models.torch.unrecorded import watched
 
 aten = torch.ops.aten
+Traced = tuple[dict[str, Any], dict[str, Any]]
 EXAMPLES = 3  # torch.export would take a batch of 1 for a fixed length
 # PyTorch's own definitions of these in simpler operations save writing them for the table.
 _DECOMPOSED = "grid_sampler_2d col2im diagonal_scatter addmv dist _euclidean_dist"
@@ -55,9 +56,43 @@ def _plain_attention() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(before)
 
 
-def trace(wrapper: Any, shape: Sequence[int]) -> tuple[dict[str, Any], dict[str, Any]]:
+def trace(wrapper: Any, shape: Sequence[int]) -> Traced:
     """The graph for any batch size, in the mode that the modules are in; and its constants."""
-    example, sizes = torch.zeros(EXAMPLES, *shape), ({0: torch.export.Dim.AUTO},)
+    converter = Converter(wrapper, _program(wrapper, shape, [0]))
+    return converter.graph(), converter.constants
+
+
+def trace_lengths(wrapper: Any, lengths: Sequence[int]) -> list[Traced]:
+    """A graph for each length of text. One trace serves all at which its assumptions hold."""
+    found = {}
+    if len(lengths) > 1:
+        with suppress(InputError):  # the module may need a length as a number
+            # The longest may be the module's limit, which torch.export would take as fixed.
+            program = _program(wrapper, [min(lengths)], [0, 1])
+            for length in (each for each in lengths if _holds_at(program, each)):
+                converter = Converter(wrapper, program, length)
+                found[length] = converter.graph(), converter.constants
+    return [found.get(length) or trace(wrapper, [length]) for length in lengths]
+
+
+def _holds_at(program: Any, length: int) -> bool:
+    """Whether the module would have taken the same branches on rows of this length."""
+    rows = program.graph.find_nodes(op="placeholder")[-1].meta["val"]
+    if isinstance(symbolic := rows.shape[1], int) or not symbolic.node.expr.is_symbol:
+        return False
+    shapes, symbol = rows.fake_mode.shape_env, symbolic.node.expr
+    sizes, bounds = shapes.var_to_val | {symbol: length}, shapes.var_to_range[symbol]
+    assumed = [*shapes.guards, *chain(*shapes.deferred_runtime_asserts.values())]
+    conditions = {each.expr for each in assumed if symbol in each.expr.free_symbols}
+    if any(each.free_symbols - sizes.keys() for each in conditions):
+        return False
+    return length in bounds and all(bool(each.subs(sizes)) for each in conditions)
+
+
+def _program(wrapper: Any, shape: Sequence[int], varying: Sequence[int]) -> Any:
+    """`varying` are the axes of the input whose lengths stay symbols."""
+    example = torch.zeros(EXAMPLES, *shape, dtype=wrapper.input_type)
+    sizes = (dict.fromkeys(varying, torch.export.Dim.AUTO),)
     try:
         with watched(wrapper), _plain_attention(), torch.enable_grad():
             program = torch.export.export(wrapper, (example,), dynamic_shapes=sizes, strict=False)
@@ -72,8 +107,7 @@ def trace(wrapper: Any, shape: Sequence[int]) -> tuple[dict[str, Any], dict[str,
         reason = f"{type(error).__name__}: {own.one_line(error):.300}"
         fault = f"cannot be traced by torch.export, so no engine can run it. {reason}"
         raise _refusal(wrapper, error, fault) from None
-    converter = Converter(wrapper, program)
-    return converter.graph(), converter.constants
+    return program
 
 
 def _refusal(wrapper: Any, error: Exception, fault: str) -> InputError:

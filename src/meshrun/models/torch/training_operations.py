@@ -10,7 +10,7 @@ from keras import ops
 
 from meshrun import randomness
 from meshrun.models.interface import Compiler, Tensor
-from meshrun.models.keras.draws import BITS, draws
+from meshrun.models.keras.draws import BITS, draws, draws_by_place
 from meshrun.models.keras.moments import staged_mean
 from meshrun.models.torch.graph import products
 from meshrun.models.torch.graph.interpreter import Node, resolved
@@ -44,11 +44,19 @@ def batch_axis(node: Node) -> int | None:
     return next((at for at, n in enumerate(node.shape or []) if isinstance(n, dict)), None)
 
 
+def example_shape(node: Node, shape: Sequence[int], batch: int) -> list[int]:
+    """Of one example's part of a tensor that has its examples where the node's result has them."""
+    axis = batch_axis(node)
+    assert axis is not None
+    return [*shape[:axis], node.blocks, shape[axis] // batch // node.blocks, *shape[axis + 1 :]]
+
+
 class Draws:
     """One forward pass's random numbers, from each example's key."""
 
-    def __init__(self, keys: Tensor) -> None:
-        self._keys, self._made = keys, Counter[str]()
+    def __init__(self, keys: Tensor, by_place: bool = False) -> None:
+        """With `by_place`, a text gets the same numbers however far it is padded."""
+        self._keys, self._by_place, self._made = keys, by_place, Counter[str]()
 
     def __call__(self, node: Node, args: list[Any], named: dict[str, Any]) -> Any:
         args = plain(args)
@@ -78,7 +86,10 @@ class Draws:
         salt, axis = randomness.key(node.module, self._made[node.module]), batch_axis(node)
         assert axis is not None
         batch, before = self._keys.shape[0], math.prod(shape[:axis]) * node.blocks
-        drawn = draws(self._keys, math.prod(shape) // batch, salt)
+        if self._by_place:
+            drawn = draws_by_place(self._keys, example_shape(node, shape, batch), salt)
+        else:
+            drawn = draws(self._keys, math.prod(shape) // batch, salt)
         if before > 1:
             drawn = ops.swapaxes(ops.reshape(drawn, (batch, before, -1)), 0, 1)
         return ops.cast(ops.reshape(drawn, tuple(shape)), "float32") / (1 << BITS)

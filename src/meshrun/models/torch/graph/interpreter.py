@@ -15,7 +15,7 @@ from . import elementwise, products, reductions, resizing, shaping, windows  # n
 from .layouts import Tensor, cast, plain
 from .table import TABLE
 
-INPUT = "input"  # the name of the graph's input: float32 pixels from 0 to 255, channels last
+INPUT = "input"  # float32 pixels from 0 to 255, channels last; or int32 ids, padded with -1
 NATIVE = keras.backend.backend() == "torch"
 # Tensors may be laid out otherwise than when they were traced, which only `view` would mind.
 _NATIVE_FORMS = {"view.default": "reshape.default", "_unsafe_view.default": "reshape.default"}

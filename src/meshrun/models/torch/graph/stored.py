@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-FORMAT = 1
+FORMAT = 2  # of a model of text. One of images is still written as 1, which every release reads
 _DESCRIPTION = "meshrun:description"  # no path of a tensor has a colon
 
 
@@ -20,9 +20,22 @@ class ModuleFile:
         self.description: dict[str, Any] = json.loads(self.tensors[_DESCRIPTION].tobytes())
         self.paths = [name for name in self.tensors if name != _DESCRIPTION]
 
+    def graphs_by_length(self) -> dict[int, Any]:
+        """The pairs of graphs of a model of text, from the shortest rows. Empty for images."""
+        if not (text := self.description.get("text")):
+            return {}
+        shorter = {int(length): pair for length, pair in self.description["shorter"].items()}
+        return dict(sorted(shorter.items())) | {text["context"]: self.description["graphs"]}
+
+    @property
+    def is_language_model(self) -> bool:
+        return (
+            "text" in self.description and self.description["text"]["objective"] != "classification"
+        )
+
 
 def write(path: Path, description: Mapping[str, Any], tensors: Mapping[str, NDArray[Any]]) -> None:
-    text = json.dumps({**description, "version": FORMAT}).encode()
+    text = json.dumps({**description, "version": FORMAT if "text" in description else 1}).encode()
     arrays: dict[str, Any] = {_DESCRIPTION: np.frombuffer(text, np.uint8), **tensors}
     with path.open("wb") as stream:
         np.savez(stream, allow_pickle=False, **arrays)
