@@ -9,7 +9,7 @@ from meshrun.runs.summaries import is_running
 
 _NAMES = (
     *("checksums", "compiled", "decoded", "downloads", "features"),
-    *("modules", "shapes", "unpacked", "weights"),
+    *("modules", "shapes", "tokens", "unpacked", "weights"),
 )
 _NO_USERS = ("up.lock", "removal.lock", "prefect.lock", "mlflow.lock")  # of any cache
 
