@@ -96,7 +96,7 @@ def _link(data: PreparedData, folder: Path) -> dict[str, Any]:
         ids, file = data.ids(split), folder / f"{split}-ids.npy"
         assert isinstance(ids, np.memmap) and ids.filename
         link_or_copy(Path(ids.filename).resolve(), file)  # DVC may have made it a symbolic link
-        largest = int(ids.max()) if len(ids) else -1
+        largest = data.manifest["largest_id"][split]
         splits[split] = {"count": len(ids), "text_bytes": None, "cut_short": 0, "largest": largest}
     return splits
 
