@@ -16,6 +16,7 @@ from meshrun.data.preparation import write_prepared
 from meshrun.data.sources import SOURCES
 from meshrun.data.text import decoding, splitting, spool
 from meshrun.data.text.reading import documents
+from tests.workspaces import SHARED_DATA
 
 SPLITS = ("train", "validation", "test")
 ODD = ['a "quoted", text; with\ttabs|bars', "two\nlines", " caf\u00e9 \u2019 ", "text"]
@@ -206,6 +207,13 @@ def test_quotes_are_text_in_a_tsv_without_quoting(prepare, tmp_path):
     assert found == [('"so" good', "1", "a.tsv", 2), ('" odd', None, "a.tsv", 3)]
 
 
+def test_a_txt_file_is_a_table_only_if_it_has_the_named_column(tmp_path):
+    (tmp_path / "a.txt").write_bytes("q\tid\r\nwhy?\t1\r\n".encode("utf-16"))
+    (tmp_path / "b.txt").write_text("just words")
+    found = documents(str(tmp_path), Workspace(tmp_path), text_column="q")
+    assert [each.text for each in found] == ["why?", "just words"]
+
+
 BAD = [
     ("a.txt", b"one\n" * 100 + b"tw\xe9 o", "a.txt, line 101, byte 402: the byte 0xe9 is not text"),
     ("a.txt", b"one\n\0", "a.txt, line 2: the byte 0x00 is not text"),
@@ -219,6 +227,8 @@ BAD = [
         "a.csv, line 1: there is no column 'text'. It has 'id', 'q', 'a'",
     ),
     ("a.csv", b'text,label\n"a\nb",x\nc,\n', "a.csv, line 4: it has no label"),
+    ("a.csv", b"id,label\n1,a\n", "a.csv, line 1: there is no column 'text'"),
+    ("a.csv", b"text,label\n,a\n", "its column of texts is blank on every row"),
     ("a.csv", b"text,label\na,b,c\n", "a.csv, line 2: it has more cells"),
     ("a.csv", b'text,label\na,b\n"c,d\ne,f\n', "a.csv, line 3: a quote is not closed"),
     ("a.csv", b"text,label\n\xc3\xa9,b\n\xff,d\n", "a.csv, line 3, byte 16"),
@@ -285,3 +295,36 @@ def test_shakespeare_says_what_to_do_offline(prepare, monkeypatch):
     monkeypatch.delenv("MESHRUN_MIRROR", raising=False)
     with pytest.raises(OfflineError, match=r"holds shakespeare/input\.txt"):
         prepare({}, "shakespeare")
+
+
+@pytest.mark.skipif(not (SHARED_DATA / "shakespeare").is_dir(), reason="no ../shared/data")
+def test_shakespeare_is_its_file_as_a_text(prepare, monkeypatch):
+    monkeypatch.setenv("MESHRUN_MIRROR", str(SHARED_DATA))
+    data, file = prepare({}, "shakespeare", out="built-in"), SHARED_DATA / "shakespeare/input.txt"
+    assert data.texts("test")[0] == file.read_text()[1_003_854:]
+    assert len(data.alphabet) == 65
+    assert data.fingerprint == prepare({}, path=str(file), validation=0.02).fingerprint
+
+
+@pytest.mark.skipif(not (SHARED_DATA / "banking77").is_dir(), reason="no ../shared/data")
+def test_banking77_keeps_its_test_rows_as_they_are(prepare):
+    path = {split: str(SHARED_DATA / f"banking77/{split}.csv") for split in ("train", "test")}
+    data = prepare({}, path=path, label_column="category")
+    with (SHARED_DATA / "banking77/test.csv").open(encoding="utf-8") as stream:
+        assert rows_of(data, "test") == list(map(tuple, csv.reader(stream)))[1:]
+    assert len(data.classes) == 77
+
+
+def test_a_bucket_gives_what_a_folder_gives(prepare, monkeypatch):
+    import fsspec
+
+    monkeypatch.delenv("MESHRUN_OFFLINE")
+    files = {"train-0.parquet": parquet(), "test.jsonl.gz": gzip.compress(jsonl(ROWS[:9]).encode())}
+    here = prepare({f"d/{name}": content for name, content in files.items()}, path="d", out="here")
+    bucket = fsspec.filesystem("memory")
+    bucket.pipe({f"/texts/{name}": content for name, content in files.items()})
+    try:
+        assert prepare({}, path="memory://texts").fingerprint == here.fingerprint
+    finally:
+        bucket.rm("/texts", recursive=True)
+    assert here.manifest["splits"]["test"] == 9

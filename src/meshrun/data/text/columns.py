@@ -30,7 +30,7 @@ class Columns(NamedTuple):
     split: str | None = None
 
     def among(self, headings: Sequence[str]) -> dict[str, int]:
-        """The place of each that is there. A lone column beside the labels has the texts."""
+        """The place of each that is there. A column that the user named has no other role."""
         normal, roles = [normalised(clean(each)) for each in headings], {}
         for role, own in zip(self._fields, self, strict=True):
             wanted = [normalised(own)] if own else _HEADINGS[role]
@@ -39,11 +39,7 @@ class Columns(NamedTuple):
             elif found := next((name for name in wanted if name in normal), None):
                 roles[role] = normal.index(found)
         named = {at for role, at in roles.items() if getattr(self, role)}
-        roles = {role: at for role, at in roles.items() if getattr(self, role) or at not in named}
-        others = [at for at, name in enumerate(normal) if name and at not in roles.values()]
-        if not self.text and "label" in roles and len(others) == 1:
-            roles.setdefault("text", others[0])
-        return roles
+        return {role: at for role, at in roles.items() if getattr(self, role) or at not in named}
 
     def required(self, headings: Sequence[str], place: str) -> dict[str, int]:
         roles = self.among(headings)

@@ -46,7 +46,7 @@ def decoded(
     encoding = json.detect_encoding(first)
     if encoding.endswith(("-le", "-be")) and not on_windows_1252:
         encoding = "utf-8"  # with no mark, and no header to confirm it, zeros are not UTF-16
-    decoder = codecs.getincrementaldecoder(encoding)()
+    decoder: codecs.IncrementalDecoder = codecs.getincrementaldecoder(encoding)()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     line, position, is_ascii = 1, 0, encoding == "utf-8"
     for block in chain([first], iter(partial(stream.read, BLOCK_BYTES), b""), [b""]):

@@ -65,7 +65,9 @@ def documents(
             label = batch.labels[at] or None if batch.labels else None
             yield Document(b"".join([*begun, text]).decode(), label, batch.file, batch.lines[at])
             begun = []
-    for warning in reader.listing.warnings:
+    skipped = [f"Skipped {path}: {reason}." for path, reason in reader.listing.skipped]
+    more = [f"Skipped {len(skipped) - 5:,} more."] * (len(skipped) > 5)
+    for warning in [*reader.listing.warnings, *skipped[:5], *more]:
         progress.log.warning("%s", warning)
 
 
@@ -97,7 +99,9 @@ class Reader:
             except OSError as error:
                 raise InputError(f"cannot read {name}: {error.strerror or error}.") from None
             if not has_text and in_split[each.split] == 1:
-                raise InputError(f"{name} is empty: it has no text.")
+                has_rows = any(skipped.path == name for skipped in self.listing.skipped)
+                lack = "its column of texts is blank on every row" if has_rows else "it has no text"
+                raise InputError(f"{name} is empty: {lack}.")
             if not has_text:
                 self.listing.skipped.append(Skipped(name, "it is empty"))
             done, is_empty = done + each.file.size, is_empty and not has_text

@@ -81,7 +81,7 @@ class ByHash:
 
     def labels(self, entries: Entries) -> NDArray[np.int32]:
         """Indices into `classes`."""
-        return self._numbers[entries["label"]]
+        return np.asarray(self._numbers[entries["label"]])
 
     def also_in_train(self, split: int) -> int:
         """How many of the split's documents train has too."""
