@@ -13,8 +13,8 @@ import numpy as np
 import meshrun
 from benchmarks import harness
 from meshrun import progress
+from meshrun.config.experiment import Experiment
 from meshrun.launch.memory import MemoryPeak
-from meshrun.planning import job
 from meshrun.planning.text import tokenised
 
 FILES = {"one file": "corpus.txt", "JSON Lines": "corpus.jsonl"}
@@ -33,40 +33,40 @@ def documents() -> Iterator[str]:
         yield from (" ".join(each) + "." for each in np.split(words[ranks], ends[:-1]))
 
 
-def write(root: Path, file: str, size: int, tokenizer: str) -> None:
+def write(root: Path, file: str, size: int) -> None:
     with (root / file).open("wb") as stream:
         for text in documents():
             line = json.dumps({"text": text}, ensure_ascii=False) if "json" in file else text
             stream.write(f"{line}\n".encode())
             if stream.tell() >= size:
                 break
-    experiment = {"dataset": "corpus", "model": "gpt", "objective": "causal_lm"}
-    params = {
-        "datasets": {"corpus": {"source": "text", "path": file}},
-        "experiments": {"corpus": experiment | {"tokenizer": tokenizer}},
-    }
+    params = {"datasets": {"corpus": {"source": "text", "path": file}}}
     (root / "params.yaml").write_text(json.dumps(params))
 
 
-def work() -> None:
+def work(tokenizer: str) -> None:
     """The process that is measured. It prints the seconds of each step."""
-    loaded, started = job.load("corpus"), time.perf_counter()
-    data, prepared = meshrun.prepare(loaded.dataset), time.perf_counter()
-    tokenised(loaded.config, data, loaded.workspace)
+    keys = {"dataset": "corpus", "model": "gpt", "objective": "causal_lm", "tokenizer": tokenizer}
+    dataset, started = meshrun.load_dataset("corpus"), time.perf_counter()
+    data, prepared = meshrun.prepare(dataset), time.perf_counter()
+    tokenised(Experiment.parse(keys, "corpus"), data, dataset.workspace)
     print(json.dumps([prepared - started, time.perf_counter() - prepared]))
 
 
 def measure(file: str, size: int, tokenizer: str) -> int:
     """With empty caches. Returns the peak of anonymous memory."""
     peak, repository = MemoryPeak(listed_every=5), str(Path(__file__).parents[1])
-    program = f"import sys; sys.path.append({repository!r}); import {__spec__.name} as b; b.work()"
+    program = (
+        f"import sys; sys.path.append({repository!r}); "
+        f"from benchmarks.text_preparing import work; work({tokenizer!r})"
+    )
 
     def sample() -> int:
         peak.sample(os.getpid())
         return peak.bytes
 
     with harness.empty_workspace() as root:
-        write(root, file, size, tokenizer)
+        write(root, file, size)
         with harness.sampling(sample):
             preparing, tokenising = harness.json_of([sys.executable, "-c", program], root)
     print(

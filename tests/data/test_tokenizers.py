@@ -205,3 +205,10 @@ def test_padding_and_truncation_in_the_file_are_switched_off(tmp_path):
     library.save(str(tmp_path / "tokenizer.json"))
     assert tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).truncation
     assert read(tmp_path).encode(SAMPLES[0]) == whole
+
+
+def test_a_word_that_a_tokenizer_cannot_encode_is_bad_input():
+    library = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "absent"))
+    library.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    with pytest.raises(InputError, match=r"^tokenizer: words cannot encode a text"):
+        Tokenizer.of("words", library, {}).encode("b")

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, implementations, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
+from tokenizers.implementations.bert_wordpiece import BertWordPieceTokenizer
+from tokenizers.implementations.byte_level_bpe import ByteLevelBPETokenizer
 
 from meshrun.data.text.encoding import DEFINITION, SETTINGS
 from meshrun.data.text.tokenizer import Tokenizer, id_in
@@ -52,7 +54,7 @@ def read_published(name: str, find: Find) -> Tokenizer | None:
         _configure(library, settings)
         specials = _specials(library, settings, model)
         if merges and "roberta" in family:
-            end, start = ((x, library.token_to_id(x)) for x in ("</s>", "<s>"))
+            end, start = ((x, library.get_vocab()[x]) for x in ("</s>", "<s>"))
             library.post_processor = processors.RobertaProcessing(end, start, True, False)
         kept = {key: settings[key] for key in _KEPT if key in settings}
         return Tokenizer.of(name, library, kept | specials)
@@ -72,15 +74,13 @@ def _read(file: Path | None) -> dict[str, Any]:
 
 def _library(file: Path, merges: Path | None) -> tokenizers.Tokenizer:
     if merges:
-        made = implementations.ByteLevelBPETokenizer(str(file), str(merges))
+        made = ByteLevelBPETokenizer(str(file), str(merges))
         made.add_special_tokens(
             [x for usual in _USUAL.values() for x in usual if made.token_to_id(x) is not None]
         )
         return tokenizers.Tokenizer.from_str(made.to_str())
     if file.name == "vocab.txt":
-        return tokenizers.Tokenizer.from_str(
-            implementations.BertWordPieceTokenizer(str(file)).to_str()
-        )
+        return tokenizers.Tokenizer.from_str(BertWordPieceTokenizer(str(file)).to_str())
     return tokenizers.Tokenizer.from_file(str(file))
 
 

@@ -171,8 +171,9 @@ class _Writer:
         if self._places:
             starts = np.cumsum([self._next_start, *lengths])
             self._next_start = int(starts[-1])
-            for append, values in zip(self._places, (starts[:-1], lengths), strict=True):
-                append(values)
+            add_starts, add_lengths = self._places
+            add_starts(starts[:-1])
+            add_lengths(lengths)
 
 
 @contextmanager

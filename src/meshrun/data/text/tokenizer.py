@@ -114,7 +114,12 @@ class Tokenizer(Encoder):
         if self.name == CHARACTERS:
             codes = (np.frombuffer(text.encode("utf-32-le"), "<u4") for text in texts)
             return [self._ids_by_code.take(each) for each in codes]
-        return super().ids_of(texts)
+        try:
+            return super().ids_of(texts)
+        except Exception as error:
+            if type(error) is not Exception:  # the library raises Exception itself
+                raise
+            raise InputError(f"tokenizer: {self.name} cannot encode a text: {error}.") from None
 
     @cached_property
     def _ids_by_code(self) -> Ids:
