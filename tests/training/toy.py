@@ -51,7 +51,7 @@ TRAIN, VALIDATION = sequences(40, 0), sequences(13, 1)
 class Linear:
     trainable = (SimpleNamespace(path="w", shape=(3,), dtype="float32", constraint=None),)
     non_trainable = ()
-    flops = 0
+    flops, lengths = 0, ()
 
     def initial_value(self, variable, part=()):
         return START[part]
@@ -79,6 +79,9 @@ class MaskedSquares:
         squares, mask = ops.square(output - batch["y"]), batch["mask"]
         near = ops.cast(squares < 0.25, "float32")
         return [Sum(ops.sum(each * mask, 1), ops.sum(mask, 1)) for each in (squares, near)]
+
+    def summary(self, output, batch):
+        return output
 
 
 def main(name, path):

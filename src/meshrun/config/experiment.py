@@ -36,7 +36,6 @@ MAX_PROCESSES = 1024
 MAX_MICROBATCHES = 4096
 MAX_CONTEXT = 1 << 17
 DEFAULT_BATCH_SIZE = 128
-MASK_RATE = 0.15
 # A dotted override adds to these, as it would to a section that the file has.
 DEFAULT_SECTIONS = {
     "mesh": {"data": -1},
@@ -91,7 +90,7 @@ class Experiment(Section):
     tokenizer: Annotated[str, Field(min_length=1)] | None = unrecorded(None)
     context: Annotated[Count, Field(le=MAX_CONTEXT)] | None = unrecorded(None)
     packing: bool = unrecorded(True)
-    mask_rate: Annotated[Number, Field(gt=0, lt=1)] = unrecorded(MASK_RATE)
+    mask_rate: Annotated[Number, Field(gt=0, lt=1)] | None = unrecorded(None)
     engine: str = "jax"
     python: str | dict[str, str] | None = None
     accelerator: Literal["auto", "cpu", "gpu", "tpu"] = "auto"

@@ -27,6 +27,8 @@ def blame(origin: str = PARAMS, joint: str = ": ") -> Iterator[None]:
     try:
         yield
     except InputError as error:
+        if str(error).startswith(f"{origin}{joint}"):  # from an inner block of the same origin
+            raise
         raise type(error)(f"{origin}{joint}{error}") from None
 
 

@@ -6,6 +6,7 @@ from meshrun.formats.document import Document
 # it. A model replaces it by `pad_id`, and hides those places from attention.
 PADDING = -1
 CLASSIFICATION, CAUSAL_LM, MASKED_LM = "classification", "causal_lm", "masked_lm"
+MASK_RATE = 0.15
 _SHORTEST, _MOST_LENGTHS = 16, 4  # each length is traced and compiled by itself
 
 

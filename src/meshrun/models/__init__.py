@@ -1,7 +1,8 @@
 """Models, in Keras or in PyTorch. Importing this file loads no framework.
 
 A built-in builder is `build(input_shape, num_classes, **arguments)`, and returns a Keras model from
-float32 channels-last pixels, 0 to 255, to logits. A new model is a builder and a line here.
+float32 channels-last pixels, 0 to 255, to logits. One for text also gets `text`, and its model takes
+padded ids. A new model is a builder and a line here.
 """
 
 import inspect
@@ -11,10 +12,11 @@ from typing import Any, Literal, get_args, get_origin
 
 from meshrun.errors import InputError, unknown
 from meshrun.models import code, freezing
-from meshrun.models.keras import resnet, small_cnns
+from meshrun.models.keras import gpt, resnet, small_cnns
 
 MODELS: dict[str, Callable[..., Any]] = {
     "compact_cnn": small_cnns.compact_cnn,
+    "gpt": gpt.gpt,
     "pooled_cnn": small_cnns.pooled_cnn,
     "resnet18": resnet.resnet18,
     "resnet50": resnet.resnet50,
@@ -37,6 +39,7 @@ def with_defaults(model: Mapping[str, Any]) -> dict[str, Any]:
     if model["name"] in LIBRARIES:
         return _of_library(model)
     arguments = dict(list(inspect.signature(MODELS[model["name"]]).parameters.items())[2:])
+    arguments.pop("text", None)
     for key, value in model.items():
         if key in ("name", *freezing.KEYS):
             continue
@@ -45,7 +48,7 @@ def with_defaults(model: Mapping[str, Any]) -> dict[str, Any]:
                 f"model.{key}: {unknown('key', key, {'name', *arguments, *freezing.KEYS})}"
             )
         _check(f"model.{key}", value, arguments[key].annotation)
-    if model.get("freeze") is True and not model.get("weights"):
+    if model.get("freeze") is True and model["name"] != "gpt" and not model.get("weights"):
         raise InputError("model.freeze: it would keep random weights. Add `weights: imagenet`.")
     return {key: argument.default for key, argument in arguments.items()} | dict(model)
 

@@ -8,9 +8,10 @@ import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from meshrun.errors import InputError, unknown
+from meshrun.formats.text_task import TextTask
 from meshrun.models import freezing
 from meshrun.models.code import is_own, modules_in
 
@@ -26,9 +27,7 @@ def _import(module: str) -> ModuleType:
     return importlib.import_module(module)
 
 
-def builder(model: Mapping[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The function that the experiment's `model` names, and its arguments."""
-    name, arguments = model["name"], {key: value for key, value in model.items() if key != "name"}
+def _function(name: str) -> Callable[..., Any]:
     module_name, _, function = name.partition(":")
     module, file = _import(module_name), f"{module_name.replace('.', '/')}.py"
     if not own_name(getattr(module, "__file__", None) or "/"):
@@ -36,11 +35,31 @@ def builder(model: Mapping[str, Any]) -> tuple[Callable[..., Any], dict[str, Any
     if not callable(build := getattr(module, function, None)):
         functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
         raise InputError(f"model.name: {file} has an {unknown('function', function, functions)}")
+    return cast(Callable[..., Any], build)
+
+
+def _takes(build: Callable[..., Any], key: str) -> bool:
+    try:
+        inspect.signature(build).bind_partial(**{key: None})
+    except TypeError:
+        return False
+    return True
+
+
+def builder(
+    model: Mapping[str, Any], text: TextTask | None = None
+) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The function that the experiment's `model` names, and its arguments.
+
+    For text, one that has the parameter `vocabulary` or `pad_id` is given that.
+    """
+    name, arguments = model["name"], {key: value for key, value in model.items() if key != "name"}
+    build, function = _function(name), name.partition(":")[2]
     for key in arguments.keys() & freezing.KEYS:
-        try:
-            inspect.signature(build).bind_partial(**{key: None})
-        except TypeError:
+        if not _takes(build, key):
             del arguments[key]
+    for key in {"vocabulary", "pad_id"} & inspect.signature(build).parameters.keys():
+        arguments = {key: getattr(text, key)} | arguments if text else arguments
     try:
         inspect.signature(build).bind((), 0, **arguments)
     except TypeError as error:
@@ -54,8 +73,9 @@ def builder(model: Mapping[str, Any]) -> tuple[Callable[..., Any], dict[str, Any
 
 def ours(model: Mapping[str, Any]) -> dict[str, Any]:
     """`freeze` and `lora`, unless the user's builder has an argument of that name."""
-    theirs = builder(model)[1] if is_own(model["name"]) else {}
-    return {key: model[key] for key in freezing.KEYS if key in model and key not in theirs}
+    build = _function(model["name"]) if is_own(model["name"]) else None
+    asked = (key for key in freezing.KEYS if key in model)
+    return {key: model[key] for key in asked if not (build and _takes(build, key))}
 
 
 def is_users(module: object) -> bool:

@@ -14,13 +14,17 @@ _LEAST_LOG = -70  # a smaller probability loses digits in float32, or becomes 0
 
 
 class Classification:
-    inputs: Sequence[str] = ("images",)
     metrics: Sequence[str] = ("loss", "accuracy")
 
     def __init__(
-        self, classes: Sequence[str], smoothing: float = 0, weights: NDArray[Any] | None = None
+        self,
+        classes: Sequence[str],
+        smoothing: float = 0,
+        weights: NDArray[Any] | None = None,
+        field: str = "images",
     ) -> None:
-        """`weights` has one for each class."""
+        """`weights` has one for each class. The model is given this `field` of a batch."""
+        self.inputs: Sequence[str] = (field,)
         self._classes, self._smoothing, self._weights = classes, smoothing, weights
 
     def sums(self, output: Tensor, batch: Mapping[str, Tensor], training: bool) -> Sequence[Sum]:
@@ -39,9 +43,15 @@ class Classification:
         # class moves the model further.
         return Sum(losses * weights, None if training else weights), right
 
+    def summary(self, output: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
+        return output
+
     def predictions(self, output: NDArray[Any], batch: Arrays) -> Arrays:
         predicted, confidence = output.argmax(axis=1), output.max(axis=1)
-        return {"label": batch["labels"], "predicted": predicted, "confidence": confidence}
+        labels, logs = batch["labels"], np.log(output.clip(np.finfo("float32").tiny))
+        own = logs[np.arange(len(labels)), labels]
+        loss = -own * (1 - self._smoothing) - logs.mean(axis=1) * self._smoothing
+        return {"label": labels, "predicted": predicted, "confidence": confidence, "loss": loss}
 
     def distance(self, trained: NDArray[Any], saved: NDArray[Any]) -> float:
         """The trained model gives logits, and the saved one their softmax.
@@ -56,7 +66,11 @@ class Classification:
         return float(apart.max() / max(1, np.abs(trained).max()))
 
     def test_scores(self, predictions: Arrays) -> dict[str, Any]:
-        scores = class_scores(predictions["label"], predictions["predicted"], self._classes)
+        """The loss is as on the validation split: smoothed, and weighted by class."""
+        labels, losses = predictions["label"], predictions["loss"].astype(np.float64)
+        scores = class_scores(labels, predictions["predicted"], self._classes)
+        weights = None if self._weights is None else self._weights[labels]
+        scores["loss"] = float(np.average(losses, weights=weights))
         return {f"test_{name}": value for name, value in scores.items()}
 
 

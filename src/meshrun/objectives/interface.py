@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from meshrun.models.interface import Tensor
 
 Arrays = Mapping[str, NDArray[Any]]  # by name, each with one row an example
+FIRST_OUTPUTS = 16  # of a summary are recorded, and the saved model must give them again
 
 
 class Sum(NamedTuple):
@@ -28,8 +29,11 @@ class Objective(Protocol):
     def sums(self, output: Tensor, batch: Mapping[str, Tensor], training: bool) -> Sequence[Sum]:
         """One for each of `metrics`. It runs on the devices, so it uses Keras's operations."""
 
+    def summary(self, output: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
+        """All that may leave the devices of an output: one short row an example."""
+
     def predictions(self, output: NDArray[Any], batch: Arrays) -> Arrays:
-        """What predictions.npz keeps of a batch. `output` is the saved model's."""
+        """What predictions.npz keeps of a batch. `output` is the summary of the saved model's."""
 
     def distance(self, trained: NDArray[Any], saved: NDArray[Any]) -> float:
         """Between the first outputs of the trained model and of the saved one, relative to their

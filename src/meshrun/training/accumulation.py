@@ -10,6 +10,14 @@ from meshrun.models.interface import Variable
 from meshrun.sharding.plan import Spec
 from meshrun.training.program import divisor
 
+Trainable = Sequence[tuple[Variable, Spec]]
+
+
+def zero_sums(engine: Engine, trainable: Trainable, scalars: int) -> list[Array]:
+    """One for each variable, sharded as it is, and then so many scalars."""
+    sums = [engine.place(np.zeros(v.shape, v.dtype), spec) for v, spec in trainable]
+    return sums + [engine.place(np.zeros((), "float32"), []) for _ in range(scalars)]
+
 
 class Accumulating:
     """One program serves every microbatch. The last applies the gradient of the whole batch.
@@ -55,15 +63,13 @@ class Stepper:
         engine: Engine,
         program: Program,
         inputs: tuple[State, Sequence[Batch], Clock],
-        trainable: Sequence[tuple[Variable, Spec]],
+        trainable: Trainable,
     ) -> None:
-        """`trainable` has each such variable and its spec."""
         state, microbatches, clock = inputs
         self._sums: list[Array] = []
         if len(microbatches) > 1:
             program = Accumulating(program, len(microbatches))
-            self._sums = [engine.place(np.zeros(v.shape, v.dtype), spec) for v, spec in trainable]
-            self._sums += [engine.place(np.zeros((), "float32"), []) for _ in range(2)]
+            self._sums = zero_sums(engine, trainable, scalars=2)
         extended = state._replace(slots=state.slots + self._sums)
         self._step = engine.compile_step(program, extended, microbatches[0], clock)
 

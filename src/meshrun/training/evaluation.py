@@ -13,13 +13,15 @@ from meshrun.engines.interface import Engine, State
 from meshrun.files import atomic
 from meshrun.formats.document import FORMAT
 from meshrun.formats.run_folder import RunFolder
+from meshrun.formats.text_task import CAUSAL_LM, TextTask
 from meshrun.models.interface import Model
 from meshrun.objectives.interface import Arrays, Objective
 from meshrun.sharding.plan import Layout, PlacedVariable, Plan
 from meshrun.training.components import load_model
+from meshrun.training.generation import samples
 from meshrun.training.heartbeat import Heartbeat
 from meshrun.training.saved_check import SavedModelCheck
-from meshrun.training.scoring import Rows, Scorer, outputs_of, run_model
+from meshrun.training.scoring import Rows, Scorer, run_model, summaries_of
 
 
 def evaluate(
@@ -30,12 +32,12 @@ def evaluate(
     test: Arrays,
     heartbeat: Heartbeat,
     check: SavedModelCheck | None = None,
+    text: TextTask | None = None,
 ) -> dict[str, Any]:
     """Check the saved model, and score it. Returns the fields of an `Evaluated` event."""
-    inputs = {name: test[name] for name in objective.inputs}
-    model, state = _placed(engine, folder.model, plan.variables)
+    model, state = placed_model(engine, folder.model, plan.variables, text)
     started, done, batches = time.perf_counter(), 0, []
-    scorer = Scorer(engine, plan, outputs_of(model, objective.inputs), state, inputs)
+    scorer = Scorer(engine, plan, summaries_of(model, objective), state, test, model.lengths)
     for output in scorer.outputs(state):
         rows = {name: field[done : done + len(output)] for name, field in test.items()}
         batches.append(objective.predictions(output, rows))
@@ -45,6 +47,8 @@ def evaluate(
     predictions = {name: np.concatenate([each[name] for each in batches]) for name in batches[0]}
     seconds = time.perf_counter() - started
     warning = check and check.run(model, state, scorer)
+    if text and text.objective == CAUSAL_LM:
+        predictions |= samples(engine, plan, model, state, text, test["tokens"])
     if heartbeat.host == 0:
         with atomic(folder.predictions) as draft:
             np.savez(draft, allow_pickle=False, version=FORMAT, **predictions)
@@ -57,16 +61,18 @@ def evaluate(
 def saved_outputs(
     engine: Engine, layout: Layout, file: Path, inputs: Rows
 ) -> Iterator[NDArray[Any]]:
-    model, state = _placed(engine, file, [])
+    model, state = placed_model(engine, file)
     return run_model(engine, layout, model, state, {"inputs": inputs})
 
 
-def _placed(engine: Engine, file: Path, planned: Sequence[PlacedVariable]) -> tuple[Model, State]:
+def placed_model(
+    engine: Engine, file: Path, planned: Sequence[PlacedVariable] = (), text: TextTask | None = None
+) -> tuple[Model, State]:
     """Load a model, and shard each variable as planned, or else replicate it.
 
     Variables are matched to the plan by position, since loading may change a path.
     """
-    model, values = load_model(file, engine)
+    model, values = load_model(file, engine, text)
     arrays = {}
     for (variable, value), placed in zip_longest(values, planned[: len(values)]):
         fits = placed and placed.shape == list(value.shape)

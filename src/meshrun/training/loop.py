@@ -26,6 +26,7 @@ from meshrun.training.batches import rows_in
 from meshrun.training.compilations import Compilation
 from meshrun.training.heartbeat import Heartbeat, Stopped
 from meshrun.training.host_sync import HostSync
+from meshrun.training.length_steps import LengthStepper
 from meshrun.training.placement import final_weights
 from meshrun.training.profiler import Profiler
 from meshrun.training.recorder import Recorder, diverged
@@ -99,8 +100,11 @@ class Trainer(Setup):
             if not np.isfinite(weights[variable.path]).all():
                 raise diverged(variable.path, math.nan, kept_step)
         self._save_model(weights)
-        speed = position.speed
+        speed, flops = position.speed, self._traced.flops
         assert speed
+        tokens = self._text.mean_length if self._text else None
+        if tokens and isinstance(self._step, LengthStepper):
+            flops = round(flops * tokens / self._step.traced_length)
         self._events.append(
             Trained(
                 steps=position.step,
@@ -110,8 +114,9 @@ class Trainer(Setup):
                 kept_step=kept_step,
                 scores=scores,
                 **vars(speed),
-                flops_per_example=self._traced.flops,
-                flops_per_second=self._traced.flops * speed.examples_per_second,
+                tokens_per_second=tokens and tokens * speed.examples_per_second,
+                flops_per_example=flops,
+                flops_per_second=flops * speed.examples_per_second,
                 weights_sha256=weights_sha256(weights),
                 peak_device_memory_bytes=self._engine.peak_memory(),
                 warnings=self._unsettled(weights, kept_step),
@@ -127,6 +132,8 @@ class Trainer(Setup):
         self.compilation = self.compilation or self._compile(microbatches, clock)
         self._step, scorer, self._traced = self.compilation
         self._scorer = scorer.of(self._validation)
+        if isinstance(self._step, LengthStepper):
+            self._step.before_compiling = self._pause
         self._events.append(
             Compiled(
                 compile_seconds=time.perf_counter() - started,
@@ -138,7 +145,7 @@ class Trainer(Setup):
                 tags={"hosts": "; ".join(heartbeat.names)[:5000]} if plan.processes > 1 else {},
             )
         )
-        self._before_training(self._state, microbatches[0])
+        self._before_training(self._state)
         clips = bool(settings.optimizer.get("clip_norm"))
         metrics = [*self._objective.metrics, *[GRADIENT_NORM] * clips]
         sizes = plan.batch_size, settings.log_every, self._last_step, self._steps_per_epoch
@@ -158,8 +165,12 @@ class Trainer(Setup):
         step = self._compiled(self._state, microbatches, clock)
         rows = validation_rows(self._model, self._objective)
         weights = self._placement.validated(self._state)
-        scorer = Scorer(self._engine, self._plan, rows, weights, self._validation)
+        scorer = Scorer(self._engine, self._plan, rows, weights, self._validation, self._lengths)
         return Compilation(step, scorer, self._model)
+
+    def _pause(self) -> None:
+        self._recorder.drain()  # each step that ends would end the pause
+        self._heartbeat.expect_pause()
 
     def _take_steps(self, steps: range) -> None:
         every = self._settings.checkpoint_every
@@ -246,7 +257,7 @@ class Trainer(Setup):
 
     # `Probe` overrides the next three, to record a run's intermediate values.
 
-    def _before_training(self, state: State, batch: Batch) -> None:
+    def _before_training(self, state: State) -> None:
         pass
 
     def _after_first_step(self, state: State, scorer: Scorer) -> None:

@@ -1,6 +1,6 @@
 """Put state on the devices as the plan says, check that it got there, and copy it back."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -75,7 +75,7 @@ class Placement:
             planned = self._planned[variable.path].shard_shape
             self._shards(f"{variable.path} ({kind})", array, planned)
 
-    def check_batch(self, fed: Batch, source: Batch) -> None:
+    def check_batch(self, fed: Batch, source: Mapping[str, Any]) -> None:
         """Each device must hold its own examples, in every field."""
         for name, array in fed.items():
             value = source[name]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshrun import randomness
-from meshrun.engines.interface import Batch, State
+from meshrun.engines.interface import State
 from meshrun.files import atomic, remove
 from meshrun.formats.document import FORMAT
 from meshrun.models.interface import Variable
@@ -37,7 +37,8 @@ class Probe(Trainer):
         moved = np.nextafter(value, np.where(up, np.inf, -np.inf).astype(value.dtype))
         return np.where(value == 0, value, moved)  # a zero would gain a sign, and flip a ReLU
 
-    def _before_training(self, state: State, batch: Batch) -> None:
+    def _before_training(self, state: State) -> None:
+        batch = self._fed(self._microbatch(1, 0, self._plan.accumulate))
         signatures = Signatures(self._model, self._objective.inputs, training=True)
         forward = self._engine.compile_forward(signatures.forward, state, batch)
         table = self._engine.fetch(forward(state.trainable, state.non_trainable, batch))

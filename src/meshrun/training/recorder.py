@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any, NamedTuple, TypeVar
 
 from meshrun.engines.interface import Array, Engine
@@ -153,7 +154,7 @@ class Recorder:
         engine, step = self._engine, ended.step
         on_host = ended.figures if engine.runs_ahead else map(engine.fetch, ended.figures)
         microbatches = [each.tolist() for each in on_host]
-        values = ratios([sum(column) for column in zip(*microbatches, strict=True)])
+        values = ratios([sum(column) for column in zip_longest(*microbatches, fillvalue=0)])
         self.meter.step_ended(ended.at, ended.fetching)
         self._steps += 1
         self._sums = [total + value for total, value in zip(self._sums, values, strict=True)]

@@ -44,7 +44,7 @@ class SavedModelCheck:
     ) -> None:
         self._engine, self._plan, self._folder = engine, plan, folder
         self._objective, self._trained, count = objective, trained, len(trained.outputs)
-        self._inputs = {name: trained.examples[name][:count] for name in objective.inputs}
+        self._inputs = {name: field[:count] for name, field in trained.examples.items()}
         exact = plan.accelerator == "cpu" or settings.matmul_precision == "highest"
         self._tolerance = _EXACT if exact and settings.precision == "float32" else _INEXACT
 

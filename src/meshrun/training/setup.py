@@ -1,7 +1,9 @@
 """What a run's steps are made from: its first state, each step's inputs, and the compiled step."""
 
 import math
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
@@ -15,10 +17,15 @@ from meshrun.training.accumulation import Stepper
 from meshrun.training.averaging import Averaging, share_in_average
 from meshrun.training.batches import Epoch, rows_in
 from meshrun.training.components import Components
+from meshrun.training.length_steps import LengthStepper
+from meshrun.training.lengths import group_count, grouped
 from meshrun.training.optimizers import Numbers, Optimizer
 from meshrun.training.placement import Placement
 from meshrun.training.program import StepProgram
 from meshrun.training.schedule import rate_factor
+
+AnyStepper = Stepper | LengthStepper
+_STEPS_SURVEYED = 200  # their lengths are compiled beforehand, and a rarer one when it comes
 
 
 class Setup:
@@ -26,8 +33,14 @@ class Setup:
         self, engine: Engine, plan: Plan, settings: Settings, components: Components
     ) -> None:
         self._engine, self._plan, self._settings = engine, plan, settings
-        self._model, self._objective, self._train, self._validation, self._trunk, axis = components
-        self._optimizer = Optimizer(settings.optimizer, self._model.trainable, axis)
+        self._model, self._objective, self._train, self._validation, self._trunk = components[:5]
+        self._optimizer = Optimizer(
+            settings.optimizer, self._model.trainable, components.output_axis
+        )
+        self._text = components.text
+        # Those to which padded batches are cut, if there is a choice.
+        lengths = self._model.lengths if self._text and settings.rewrites else []
+        self._lengths = lengths if len(lengths) > 1 else []
         examples = rows_in(self._train)
         self._steps_per_epoch = settings.steps_per_epoch(examples)
         self._total_steps = settings.total_steps(examples)
@@ -40,14 +53,26 @@ class Setup:
         """The initial state and the first step's inputs, on the devices."""
         state = self._placement.place(self._initial_value, saved)
         microbatches, clock = self._inputs(1)
-        self._placement.check_batch(microbatches[0], self._microbatch(1, 0))
+        self._placement.check_batch(microbatches[0], self._microbatches(1)[0])
         return state, microbatches, clock
 
-    def _compiled(self, state: State, microbatches: list[Batch], clock: Clock) -> Stepper:
+    def _compiled(self, state: State, microbatches: list[Batch], clock: Clock) -> AnyStepper:
         engine, program = self._engine, self._program()
         specs = {variable.path: variable.spec for variable in self._plan.variables}
         trainable = [(variable, specs[variable.path]) for variable in self._model.trainable]
-        return Stepper(engine, program, (state, microbatches, clock), trainable)
+        if not self._lengths:
+            return Stepper(engine, program, (state, microbatches, clock), trainable)
+        (field,) = self._objective.inputs
+        stepper = LengthStepper(engine, program, field, len(microbatches), trainable)
+        steps = range(1, min(self._last_step, _STEPS_SURVEYED) + 1)
+        needed = {
+            (number == len(microbatches), batch[field].shape[1]): batch
+            for step in steps
+            for number, batch in enumerate(self._microbatches(step), 1)
+        }
+        for (last, _), batch in needed.items():
+            stepper.compiled(state, self._fed(batch), clock, last)
+        return stepper
 
     def _program(self) -> Program:
         mean, averaged = self._engine.mean_over_replicas, self._placement.averaged
@@ -67,20 +92,30 @@ class Setup:
         factor = rate_factor(settings.schedule, step - 1, self._steps_per_epoch, self._total_steps)
         return float(settings.optimizer["learning_rate"] * factor)
 
-    def _microbatch(self, step: int, number: int) -> dict[str, Value]:
-        lazy, count = self._plan.processes > 1, self._plan.accumulate
+    def _microbatch(self, step: int, number: int, count: int) -> dict[str, Any]:
+        lazy = self._plan.processes > 1 and not self._text  # rows of ids are small
         epoch = self._epochs(self._epoch_of(step))
-        return epoch.batch(step, lazy=lazy, microbatch=number, microbatches=count)
+        batch = epoch.batch(step, lazy=lazy, microbatch=number, microbatches=count)
+        return self._text.completed(batch) if self._text else batch
+
+    def _microbatches(self, step: int) -> Sequence[Mapping[str, Value]]:
+        plan = self._plan
+        if self._lengths:
+            (field,), size = self._objective.inputs, plan.batch_size // group_count(plan)
+            return grouped(self._microbatch(step, 0, 1), field, self._lengths, size)
+        return [self._microbatch(step, n, plan.accumulate) for n in range(plan.accumulate)]
+
+    def _fed(self, batch: Mapping[str, Value]) -> Batch:
+        return {name: self._engine.feed(x, self._plan.batch_spec) for name, x in batch.items()}
 
     def _inputs(self, step: int) -> tuple[list[Batch], Clock]:
-        feed, spec, average = self._engine.feed, self._plan.batch_spec, self._settings.average
-        batches = (self._microbatch(step, number) for number in range(self._plan.accumulate))
+        feed, average = self._engine.feed, self._settings.average
         numbers = Numbers.packed(
             self._settings.optimizer,
             learning_rate=self._learning_rate(step),
             share_in_average=share_in_average(average, step) if average else 0,
         )
         return (
-            [{name: feed(field, spec) for name, field in batch.items()} for batch in batches],
+            list(map(self._fed, self._microbatches(step))),
             Clock(feed(np.array(step - 1, "int32"), []), feed(numbers, [])),
         )

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from meshrun.engines.interface import Array, Batch, Forward
 from meshrun.models.interface import Model
-from meshrun.objectives.interface import Objective
+from meshrun.objectives.interface import FIRST_OUTPUTS, Objective
 from meshrun.training.program import as_columns
 from meshrun.training.recorder import diverged, ratios
 from meshrun.training.scoring import outputs_of
 
 # The first outputs of the first examples are recorded, and the saved model must give them again.
-_EXAMPLES, _OUTPUTS = 8, 16
+_EXAMPLES = 8
 
 
 def validation_rows(model: Model, objective: Objective) -> Forward:
@@ -28,7 +28,7 @@ def validation_rows(model: Model, objective: Objective) -> Forward:
     def rows(trainable: list[Array], others: list[Array], batch: Batch) -> Array:
         output = outputs_of(model, objective.inputs)(trainable, others, batch)
         sums = ops.stack(as_columns(objective.sums(output, batch, training=False)), axis=1)
-        return ops.concatenate([sums, ops.reshape(output, (output.shape[0], -1))[:, :_OUTPUTS]], 1)
+        return ops.concatenate([sums, objective.summary(output, batch)[:, :FIRST_OUTPUTS]], 1)
 
     return rows
 

@@ -30,6 +30,7 @@ from meshrun.formats.host_files import Attempt, HostFiles, Membership, is_disk_f
 from meshrun.formats.prepared import PreparedData
 from meshrun.formats.record import Settings
 from meshrun.formats.run_folder import RunFolder
+from meshrun.formats.text_task import TextTask
 from meshrun.formats.zipped import write_npz
 from meshrun.models import own
 from meshrun.privacy import scrub
@@ -73,7 +74,10 @@ class RunJobs:
         self._engine = _started[0]
         if addresses:
             heartbeat.listen_for_signals()  # again: the engine may have replaced the handlers
-        self._data = PreparedData.open(self._paths["data"])
+        from meshrun.training.components import RunData
+
+        prepared = PreparedData.open(self._paths["data"])
+        self._data = RunData(self._record, prepared, self._paths.get("tokens"))
 
     def _setup(self) -> tuple[Engine, Plan, Settings, Any]:
         from meshrun.training.components import components_for
@@ -107,26 +111,28 @@ class RunJobs:
 
     def evaluate(self, validated: list[list[float]] | None, earlier: bool) -> dict[str, Any]:
         """`validated` are the first outputs of the kept model, which may be an `earlier` one."""
-        from meshrun.training.components import objective_for, uncut_model
+        from meshrun.training.components import uncut_model
         from meshrun.training.evaluation import evaluate
         from meshrun.training.saved_check import Kept, SavedModelCheck
 
         engine, settings, data = self._engine, self._record.settings, self._data
-        shared, check = (engine, self._plan, self._folder, objective_for(settings, data)), None
+        shared, check = (engine, self._plan, self._folder, data.objective()), None
         if validated:
             start = self._folder.model if self._record.module else self._paths.get("pretrained")
             rebuild = partial(
-                uncut_model, engine, self._plan, self._record, data, start, self._initial
+                uncut_model, engine, self._plan, self._record, data.prepared, start, self._initial
             )
             trained = Kept(data.fields("validation"), np.array(validated), rebuild, earlier)
             check = SavedModelCheck(*shared, settings, trained)
-        return evaluate(*shared, data.fields("test"), self._heartbeat, check)
+        return evaluate(*shared, data.fields("test"), self._heartbeat, check, self._record.text)
 
 
-def describe(model: dict[str, Any], image_shape: list[int], classes: int) -> dict[str, Any]:
+def describe(
+    model: dict[str, Any], shape: list[int], classes: int, text: dict[str, Any] | None = None
+) -> dict[str, Any]:
     from meshrun.training.components import describe_model
 
-    return describe_model(model, image_shape, classes)
+    return describe_model(model, shape, classes, TextTask.from_json(text) if text else None)
 
 
 def weights(model: str, paths: list[str], output: str) -> None:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from meshrun.errors import InputError
 from meshrun.files import atomic
 from meshrun.formats.run_folder import RunFolder
+from meshrun.formats.text_task import TextTask
 from meshrun.formats.zipped import checked_members
 from meshrun.models import MODELS, code, own
 from meshrun.models.keras import contract, lambdas
@@ -41,9 +42,10 @@ def computing_in(precision: str) -> Iterator[None]:
 
 def build(
     model: Mapping[str, Any],
-    image_shape: Sequence[int],
+    shape: Sequence[int],
     num_classes: int,
     precision: str = "float32",
+    text: TextTask | None = None,
 ) -> keras.Model:
     """The experiment's model, unallocated."""
     arguments = dict(model)
@@ -52,25 +54,32 @@ def build(
     keras.utils.clear_session(free_memory=False)
     if code.is_own(name):
         with computing_in(precision):
-            return _build_own(*own.builder(model), image_shape, num_classes)
+            return _build_own(*own.builder(model, text), shape, num_classes, text)
     arguments.pop("lora", None)
     if arguments.get("freeze") is not True:  # `freeze` applies a regular expression
         arguments.pop("freeze", None)
+    given = arguments | {"text": text} if text else arguments
     try:
         with unallocated(), computing_in(precision):
-            return MODELS[name](tuple(image_shape), num_classes, **arguments)
+            return MODELS[name](tuple(shape), num_classes, **given)
     except ValueError as error:
+        inputs = text.objective if text else f"images of shape {tuple(shape)}"
         raise InputError(
-            f"model: {name} cannot be built for images of shape {tuple(image_shape)} with "
-            f"the arguments {arguments}: {own.one_line(error)}"
+            f"model: {name} cannot be built for {inputs} with the arguments {arguments}: "
+            f"{own.one_line(error)}"
         ) from None
 
 
 def _build_own(
-    builder: Callable[..., Any], arguments: Mapping[str, Any], shape: Sequence[int], classes: int
+    builder: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    shape: Sequence[int],
+    classes: int,
+    text: TextTask | None,
 ) -> keras.Model:
     with unallocated() as scope:
-        model = contract.as_graph(builder(tuple(shape), classes, **arguments), shape)
+        built = builder(tuple(shape), classes, **arguments)
+        model = contract.for_text(built, text) if text else contract.as_graph(built, shape)
     for variable in model.weights:
         # Weights that the builder loaded or set exist only in the stateless scope.
         if (given := scope.get_current_value(variable)) is not None:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from meshrun.formats.prepared import PreparedData
 from meshrun.formats.record import Settings
+from meshrun.formats.text_task import TextTask
 from meshrun.models import code, freezing
 from meshrun.models.interface import Compiler, Model, Trunk, Variable
 from meshrun.models.keras import building, contract, lambdas, running_statistics, trial
@@ -25,12 +26,14 @@ from meshrun.models.keras.softmax import ends_in_softmax
 OUTPUT_AXIS = -1  # of a kernel
 
 
-def describe(model: Mapping[str, Any], image_shape: Sequence[int], classes: int) -> dict[str, Any]:
+def describe(
+    model: Mapping[str, Any], shape: Sequence[int], classes: int, text: TextTask | None = None
+) -> dict[str, Any]:
     """What planning needs to know of a model."""
-    built = building.build(model, image_shape, classes)
+    built = building.build(model, shape, classes, text=text)
     if code.is_own(model["name"]):
         with building.unallocated():
-            contract.check(built, image_shape, classes)
+            contract.check(built, shape, classes, text)
     adapted = freeze(built, model)
     variables = [
         {
@@ -49,7 +52,8 @@ def describe(model: Mapping[str, Any], image_shape: Sequence[int], classes: int)
         for node in layer._inbound_nodes
         for output in node.output_tensors
     ]
-    values = sum(math.prod(n or 1 for n in output.shape[1:]) for output in kept)
+    free = text.context if text else 1
+    values = sum(math.prod(n or free for n in output.shape[1:]) for output in kept)
     planned = freezing.with_adapters(variables, adapted, model.get("lora"), OUTPUT_AXIS)
     return {"variables": planned, "activation_bytes": 4 * values}
 
@@ -62,9 +66,13 @@ def create(
     initial: Mapping[str, NDArray[Any]] = {},
     *,
     cut_trunk: bool,
+    text: TextTask | None = None,
 ) -> tuple[Model, Trunk | None]:
     """With `cut_trunk`, a model that has a frozen trunk is returned as its head and that trunk."""
-    build = partial(building.build, settings.model, data.image_shape, len(data.classes))
+    shape = [text.context] if text else data.image_shape
+    by_token = bool(text and text.is_language_model)
+    outputs = text.vocabulary if text and by_token else len(data.classes)
+    build = partial(building.build, settings.model, shape, outputs, text=text)
     model, trunk = build(settings.precision), None
     given = ChainMap[str, Any](cast(Any, initial), np.load(pretrained) if pretrained else {})
     is_own = code.is_own(settings.model["name"])
@@ -75,10 +83,10 @@ def create(
         model, lambda v: given[v.path] if v.path in given else initial_value(v, settings.seed)
     )
     with building.unallocated():  # or the torch back end gives every variable a gradient
-        drawing = trial.drawing_layers(model, data.image_shape) if is_own and cut_trunk else None
+        drawing = trial.drawing_layers(model, shape) if is_own and cut_trunk else None
         parts = trunk_and_head(model, drawing) if cut_trunk else None
-    softmax = is_own and ends_in_softmax(
-        model if settings.precision == "float32" else build(), data.image_shape
+    softmax = (is_own and not by_token) and ends_in_softmax(
+        model if settings.precision == "float32" else build(), shape
     )
     if parts:
         frozen, model = parts
@@ -86,10 +94,12 @@ def create(
             architecture = f"{keras.__version__} {frozen.to_json()}"
         trunk = Trunk(wrap(frozen), architecture, frozen.output.shape[1:])
     wrap = partial(wrap, rewrites=settings.rewrites, rebuild=build, ends_in_softmax=softmax)
-    return wrap(model, engine, settings.augment), trunk
+    return wrap(model, engine, settings.augment, text=text), trunk
 
 
-def load(path: Path) -> tuple[Model, list[tuple[Variable, NDArray[Any]]]]:
+def load(
+    path: Path, text: TextTask | None = None
+) -> tuple[Model, list[tuple[Variable, NDArray[Any]]]]:
     """A saved model, and each variable with its value, in the order that `describe` gave."""
     model, values = building.load(path)
-    return KerasModel(model), list(zip(model.weights, values, strict=True))
+    return KerasModel(model, text=text), list(zip(model.weights, values, strict=True))

@@ -20,7 +20,10 @@ class FlopCount:
 
     def add(self, layer: keras.Layer, inputs: Any, output: Any) -> None:
         """Layers come in the order of the forward pass."""
-        if not isinstance(layer, layers.Embedding):
+        if isinstance(layer, layers.ReversibleEmbedding) and inputs[1].get("reverse"):
+            passes = 1 + layer.weights[-1].trainable + self._after_trainable
+            self.total += 2 * passes * layer.output_dim * math.prod(tuple(output.shape)[1:])
+        elif not isinstance(layer, layers.Embedding):
             for kernel in layer.weights:
                 if len(kernel.shape) > 1 and kernel.name.endswith("kernel"):
                     tensors = inputs if isinstance(layer, _TRANSPOSED) else output

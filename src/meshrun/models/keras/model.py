@@ -17,6 +17,7 @@ from keras import layers, ops
 from numpy.typing import NDArray
 
 from meshrun import randomness
+from meshrun.formats.text_task import TextTask
 from meshrun.lazy import Part
 from meshrun.models.interface import Compiler, Output, Tensor, Variable, Weights
 from meshrun.models.keras import building, pointwise, running_statistics
@@ -26,6 +27,7 @@ from meshrun.models.keras.initial import initial_value
 from meshrun.models.keras.moments import global_moments
 from meshrun.models.keras.random_layers import Draws
 from meshrun.models.keras.softmax import Softmaxes
+from meshrun.models.keras.trial import takes_ids
 from meshrun.models.running_statistics import is_unsettled
 
 
@@ -51,6 +53,7 @@ class KerasModel:
         rebuild: Callable[[], keras.Model] | None = None,
         from_data: Collection[str] = (),
         ends_in_softmax: bool = False,
+        text: TextTask | None = None,
     ) -> None:
         """`rebuild` gives the model as it is saved: with its trunk, and in float32.
 
@@ -59,7 +62,8 @@ class KerasModel:
         """
         self._seed, self._pretrained, self._rebuild = seed, pretrained, rebuild
         self._model, self._augmentation = model, augmentation
-        self._ends_in_softmax = ends_in_softmax
+        self._ends_in_softmax, self._takes_ids = ends_in_softmax, takes_ids(model)
+        self.lengths: Sequence[int] = text.lengths if text and not model.inputs[0].shape[1] else []
         self._fused = engine.fused if engine else lambda function: function
         mean_over_replicas = engine.mean_over_replicas if engine else None
         self.trainable: Sequence[Variable] = model.trainable_weights
@@ -90,7 +94,7 @@ class KerasModel:
         variables = [*self.trainable, *self.non_trainable]
         mapping = list(zip(variables, [*weights[0], *weights[1]], strict=True))
         scope = keras.StatelessScope(mapping, collect_losses=True, initialize_variables=False)
-        x = ops.cast(inputs[0], "float32")
+        x = inputs[0] if self._takes_ids else ops.cast(inputs[0], "float32")
         if not training:
             with scope:
                 return Output(self._forward(x, None, training), weights[1])
@@ -111,7 +115,7 @@ class KerasModel:
 
     def _forward(self, x: Tensor, keys: Tensor, training: bool) -> Tensor:
         softmaxes = Softmaxes()
-        with Draws(keys, self._fused).in_use(), softmaxes.watched():
+        with Draws(keys, self._fused, self._takes_ids).in_use(), softmaxes.watched():
             output = self._model(x, training=training)
         return ops.cast(softmaxes.logits_of(output) if self._ends_in_softmax else output, "float32")
 
@@ -137,7 +141,8 @@ class KerasModel:
 
     def save(self, weights: Mapping[str, NDArray[Any]], path: Path) -> None:
         model = self._rebuild() if self._rebuild else self._model
-        building.save(model, weights, path, add_softmax=not self._ends_in_softmax)
+        classifies = len(model.outputs[0].shape) == 2
+        building.save(model, weights, path, add_softmax=classifies and not self._ends_in_softmax)
 
     def _recorded(
         self, layer: keras.Layer, call: Callable[..., Any], *args: Any, **named: Any

@@ -44,8 +44,14 @@ def is_from_keras(layer: keras.Layer) -> bool:
 class Draws:
     """The randomness of one call of a model. `keys` is None outside training."""
 
-    def __init__(self, keys: Tensor, fused: Callable[[Function], Function] = lambda f: f) -> None:
-        self._keys, self._fused = keys, fused
+    def __init__(
+        self,
+        keys: Tensor,
+        fused: Callable[[Function], Function] = lambda f: f,
+        by_place: bool = False,
+    ) -> None:
+        """With `by_place`, dropout does not depend on how far a text is padded."""
+        self._keys, self._fused, self._by_place = keys, fused, by_place
         self._layers: list[keras.Layer] = []  # those being called, the innermost last
         self._counts = Counter[str]()  # by each layer's path
         self._refusal: InputError | None = None
@@ -185,7 +191,7 @@ class Draws:
             int(full if n is None else n) for n, full in zip(wanted, inputs.shape, strict=True)
         ]
         drop = partial(draws.dropout, rate=rate, mask_shape=shape[1:], salt=self._salt(shape))
-        return self._fused(drop)(inputs, self._keys)
+        return self._fused(partial(drop, by_place=self._by_place))(inputs, self._keys)
 
     def _flip(
         self, _: Function, layer: Any, images: Tensor, transformation: Any, training: bool = True

@@ -13,6 +13,10 @@ from meshrun.models.keras.random_layers import Draws, is_from_keras
 _BATCH = 7  # a length that another axis is unlikely to have
 
 
+def takes_ids(model: keras.Model) -> bool:
+    return len(model.inputs[0].shape) == 2 and bool(model.inputs[0].dtype == "int32")
+
+
 def call(
     model: keras.Model,
     image_shape: Sequence[int],
@@ -29,7 +33,8 @@ def call(
             see(output := model(images, training=training))
         return output
 
-    inputs = keras.KerasTensor((_BATCH, *image_shape)), keras.KerasTensor((_BATCH,), "int32")
+    kind = "int32" if takes_ids(model) else "float32"
+    inputs = keras.KerasTensor((_BATCH, *image_shape), kind), keras.KerasTensor((_BATCH,), "int32")
     with keras.StatelessScope(initialize_variables=False):  # or Keras allocates the variables
         backend.compute_output_spec(forward, *inputs)
     return made[-1]

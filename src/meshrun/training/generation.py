@@ -1,0 +1,91 @@
+"""Continue texts with a causal language model, a token at a time.
+
+The model always gets `context` places, with the latest tokens and then padding. So one compiled
+function serves every token, and each takes the same time.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from keras import ops
+from numpy.typing import NDArray
+
+from meshrun import randomness
+from meshrun.engines.interface import Array, Batch, Engine, State
+from meshrun.formats.text_task import PADDING, TextTask
+from meshrun.models.interface import Model
+from meshrun.sharding.plan import Layout, Plan
+from meshrun.training.scoring import Rows
+
+_SAMPLES, _PROMPT, _TEMPERATURE = 4, 24, 0.8
+_MOST_FLOPS, _TOKENS = 10**12, (4, 200)  # so a large model's samples are shorter
+
+
+class Generator:
+    def __init__(
+        self, engine: Engine, layout: Layout, model: Model, state: State, task: TextTask
+    ) -> None:
+        self._engine, self._spec, self._state, self._task = engine, layout.batch_spec, state, task
+        self._ways = layout.ways(layout.batch_axes)
+
+        def next_logits(trainable: list[Array], others: list[Array], batch: Batch) -> Array:
+            logits = model.apply((trainable, others), [batch["tokens"]], None, training=False).value
+            return ops.einsum("bt,btv->bv", batch["last"], logits)
+
+        self._next_logits = next_logits
+
+    def continued(
+        self,
+        prompts: Sequence[Sequence[int]],
+        count: int,
+        temperature: float = 1,
+        seed: int = 0,
+        top_k: int | None = None,
+    ) -> Iterator[list[int]]:
+        """`count` times, the next token of each prompt. A `temperature` of 0 is greedy."""
+        texts, state = [list(prompt) for prompt in prompts], self._state
+        forward = self._engine.compile_forward(self._next_logits, state, self._batch(texts))
+        for place in range(count):
+            logits = forward(state.trainable, state.non_trainable, self._batch(texts))
+            # A published model may have spare outputs, which stand for no text.
+            logits = self._engine.fetch(logits)[: len(texts), : self._task.vocabulary]
+            tokens = sampled(logits, temperature, randomness.key(seed, "generate", place), top_k)
+            for text, token in zip(texts, tokens, strict=True):
+                text.append(token)
+            yield tokens
+
+    def _batch(self, texts: Sequence[Sequence[int]]) -> Batch:
+        shape = len(texts) + -len(texts) % self._ways, self._task.context
+        tokens, last = np.full(shape, PADDING, np.int32), np.zeros(shape, np.float32)
+        for row, text in enumerate(texts):
+            window = text[-shape[1] :]
+            tokens[row, : len(window)], last[row, len(window) - 1] = window, 1
+        fields: dict[str, NDArray[Any]] = {"tokens": tokens, "last": last}
+        return {name: self._engine.feed(x, self._spec) for name, x in fields.items()}
+
+
+def samples(
+    engine: Engine, plan: Plan, model: Model, state: State, task: TextTask, rows: Rows
+) -> dict[str, NDArray[Any]]:
+    """For the report: how the model continues the starts of a few rows. Both are padded ids."""
+    numbers = np.unique(np.linspace(0, len(rows) - 1, _SAMPLES).astype(int))
+    whole = np.concatenate([rows[at : at + 1] for at in numbers])
+    # Only half of a short text is given, or nothing would be left to continue.
+    prompts, given = whole[:, :_PROMPT], np.maximum(1, (whole != PADDING).sum(axis=1) // 2)
+    prompts = np.where(np.arange(prompts.shape[1]) < given[:, None], prompts, PADDING)
+    weights = sum(math.prod(variable.shape) for variable in plan.variables)
+    count = int(np.clip(_MOST_FLOPS // (2 * weights * task.context * len(prompts)), *_TOKENS))
+    texts = [row[row != PADDING].tolist() for row in prompts]
+    steps = Generator(engine, plan, model, state, task).continued(texts, count, _TEMPERATURE)
+    return {"prompts": prompts, "continuations": np.array(list(steps), np.int32).T}
+
+
+def sampled(logits: NDArray[Any], temperature: float, key: int, top_k: int | None) -> list[int]:
+    """The largest logit under Gumbel's noise is a draw from the softmax."""
+    scores = logits.astype(np.float64)
+    if top_k and top_k < scores.shape[1]:
+        scores[scores < np.partition(scores, -top_k)[:, -top_k, None]] = -np.inf
+    uniform = randomness.uniform(key, np.arange(scores.size)).reshape(scores.shape)
+    return [int(token) for token in (scores - temperature * np.log(-np.log(uniform))).argmax(1)]
