@@ -11,6 +11,13 @@ datasets:
   mnist-80-20: {source: mnist, validation: 0.2}
   mnist-5k: {source: mnist-5k}
   synthetic: {source: synthetic}
+  shakespeare: {source: shakespeare}
+  tickets:
+    source: text
+    path: {train: tickets/train.csv, test: tickets/test.csv}
+    text_column: text
+    label_column: category
+    validation: 0.05
   imagenet-shaped:
     {source: synthetic, image_size: 224, channels: 3, classes: 1000, examples: 2500, validation: 0.04}
   imagenet-shaped-small:
@@ -145,6 +152,50 @@ experiments:
     log_every: 20
     log_devices: true
 
+  # A small GPT that writes plays, a character at a time. See docs/start/text.md.
+  shakespeare:
+    dataset: shakespeare
+    objective: causal_lm
+    model: {name: gpt, layers: 4, heads: 4, width: 128}
+    tokenizer: characters
+    context: 64
+    seed: 0
+    batch_size: 12
+    steps: 2000
+    validate_every: 250
+    optimizer:
+      {name: adamw, learning_rate: 0.003, beta_2: 0.99, epsilon: 1.0e-9, weight_decay: 0.1, decay: matrices, clip_norm: 1.0}
+    schedule: {name: one_cycle, warmup: 0.05}
+    log_every: 50
+
+  # The same model fills in masked characters, as BERT was trained to.
+  shakespeare-masked:
+    dataset: shakespeare
+    objective: masked_lm
+    model: {name: gpt, layers: 4, heads: 4, width: 128}
+    tokenizer: characters
+    context: 64
+    seed: 0
+    batch_size: 12
+    steps: 2000
+    validate_every: 250
+    optimizer:
+      {name: adamw, learning_rate: 0.002, beta_2: 0.99, epsilon: 1.0e-9, weight_decay: 0.1, decay: matrices, clip_norm: 1.0}
+    schedule: {name: one_cycle, warmup: 0.05}
+    log_every: 50
+
+  # Your own labelled texts, in tickets/: it fine-tunes a pretrained MiniLM. It needs transformers.
+  tickets:
+    dataset: tickets
+    model: {name: transformers, id: sentence-transformers/all-MiniLM-L6-v2}
+    context: 64
+    seed: 0
+    batch_size: 32
+    epochs: 4
+    optimizer: {name: adamw, learning_rate: 0.0003, epsilon: 1.0e-9, weight_decay: 0.01, clip_norm: 1.0}
+    schedule: {name: one_cycle, warmup: 0.1}
+    log_every: 50
+
 # Overrides that are too long for a flag: meshrun compare mnist-sharded --vary variant=replicated,fsdp
 variants:
   replicated: {mesh: {data: -1}, batch_axes: [data], sharding: []}
@@ -154,3 +205,10 @@ variants:
     batch_axes: [data]
     sharding:
       - {match: "hidden/kernel", spec: [null, model]}
+  # For gpt, as in Megatron-LM: each device has some of a block's heads and of its hidden units.
+  tensor-parallel:
+    mesh: {data: -1, model: 2}
+    batch_axes: [data]
+    sharding:
+      - {match: "_in/kernel", spec: [null, model]}
+      - {match: "_out/kernel", spec: [model, null]}

@@ -41,7 +41,7 @@ def run(
         options = Options(Path(data).parent / name, False, cores=int(os.environ[CORES]))
         engine = engines.start(name, layout, options)
         from meshrun.models.keras import factory
-        from meshrun.training.components import components_for
+        from meshrun.training.components import RunData, components_for
         from meshrun.training.evaluation import evaluate
         from meshrun.training.heartbeat import Heartbeat
         from meshrun.training.loop import Trainer
@@ -54,7 +54,9 @@ def run(
         plan = Plan(**vars(layout), variables=variables, optimizer_slots=workload.slots)
         experiment = _DEFAULTS | vars(workload) | {"model": model, "precision": precision} | keys
         record, heartbeat = Record.from_json({"experiment": experiment}), Heartbeat()
-        components = components_for(engine, plan, record, prepared, folder.events, None, None)
+        components = components_for(
+            engine, plan, record, RunData(record, prepared), folder.events, None, None
+        )
         Trainer(engine, plan, record.settings, components).train(folder, heartbeat)
         test = evaluate(
             engine, plan, folder, components.objective, prepared.fields("test"), heartbeat

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import meshrun
+from meshrun.data.sources.source import Profile
 from meshrun.engines.jax import JaxEngine
 from meshrun.files import write_json
 from meshrun.formats.run_folder import RunFolder
@@ -12,14 +13,16 @@ from meshrun.planning.plans import PlannedJob
 from meshrun.runs.provenance import describe_run
 from meshrun.sharding import rules
 from meshrun.sharding.plan import Variable
-from meshrun.training.components import components_for
+from meshrun.training.components import RunData, components_for
 from meshrun.training.heartbeat import Heartbeat
 from meshrun.training.loop import Trainer
 
 
 def train_here(job, data, path, engine=JaxEngine, features=None, checkpoint=None):
     hardware, config = meshrun.detect_hardware(), job.config
-    described = factory.describe(config.model, data.image_shape, len(data.classes))
+    job = job.knowing(Profile.of(data))
+    task, tokens = (job.text.task, job.text.tokens.folder) if job.text else (None, None)
+    described = factory.describe(config.model, *job.profile[:2], task)
     variables = [Variable(**each) for each in described["variables"]]
     layouts = fitting_layouts(job, hardware)
     plan = rules.resolve(layouts, config.sharding, variables, config.optimizer.slots)
@@ -28,6 +31,7 @@ def train_here(job, data, path, engine=JaxEngine, features=None, checkpoint=None
     record = describe_run(PlannedJob(job, hardware, plan), data, {})
     write_json(folder.record, record.to_json())
     write_json(folder.plan, plan.to_json())
-    components = components_for(started, plan, record, data, folder.events, None, features)
+    fields = RunData(record, data, tokens)
+    components = components_for(started, plan, record, fields, folder.events, None, features)
     Trainer(started, plan, record.settings, components).train(folder, Heartbeat(), checkpoint)
     return folder.path

@@ -15,7 +15,7 @@ from meshrun.formats.run_folder import RunFolder
 from meshrun.models import own
 from meshrun.models.keras import building, factory
 from meshrun.models.keras.initial import initial_value
-from meshrun.training.components import objective_for, uncut_model
+from meshrun.training.components import RunData, uncut_model
 from meshrun.training.evaluation import evaluate
 from meshrun.training.heartbeat import Heartbeat
 from meshrun.training.saved_check import Kept, SavedModelCheck
@@ -45,7 +45,7 @@ def train(tmp_path_factory, mesh_of_eight):
         engine, outputs = JaxEngine(plan), events(path, "epoch")[-1]["first_outputs"]
         rebuild = partial(uncut_model, engine, plan, record, data, None)
         trained = Kept(data.fields("validation"), np.array(outputs), rebuild, False)
-        shared = engine, plan, folder, objective_for(record.settings, data)
+        shared = engine, plan, folder, RunData(record, data).objective()
         check = SavedModelCheck(*shared, record.settings, trained)
         with pytest.MonkeyPatch.context() as patch:  # loading imports every module in the folder
             patch.setattr(own, "import_all", list)

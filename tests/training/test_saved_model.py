@@ -14,7 +14,7 @@ from meshrun.formats.run_folder import RunFolder
 from meshrun.models import own
 from meshrun.objectives.classification import Classification, order_warnings
 from meshrun.training.batches import Epoch
-from meshrun.training.components import objective_for, uncut_model
+from meshrun.training.components import RunData, uncut_model
 from meshrun.training.evaluation import evaluate
 from meshrun.training.heartbeat import Heartbeat
 from meshrun.training.saved_check import Kept, SavedModelCheck
@@ -49,7 +49,7 @@ def checked(data, folder, change=lambda outputs: outputs):
     engine, outputs = JaxEngine(plan), events(folder.path, "epoch")[-1]["first_outputs"]
     rebuild = partial(uncut_model, engine, plan, folder.read_record(), data, None)
     trained = Kept(data.fields("validation"), change(np.array(outputs)), rebuild, False)
-    shared = engine, plan, folder, objective_for(settings, data)
+    shared = engine, plan, folder, RunData(folder.read_record(), data).objective()
     check = SavedModelCheck(*shared, settings, trained)
     return evaluate(*shared, data.fields("test"), Heartbeat(), check)
 

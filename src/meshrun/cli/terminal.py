@@ -83,15 +83,27 @@ def show(document: object, text: str, *, as_json: bool) -> None:
     print(json.dumps(document, indent=2, default=str) if as_json else text, flush=True)
 
 
+def _scores(result: Result) -> dict[str, str]:
+    accuracy = f"{result.test_accuracy:.2%} on test, {result.validation_accuracy:.2%} on validation"
+    if result.test_perplexity is None:
+        return {"Accuracy": accuracy, "Macro-F1": f"{result.test_macro_f1:.2%} on test"}
+    bits = result.test_bits_per_byte
+    return {
+        "Loss": f"{result.test_loss:.4f} on test, {result.validation_loss:.4f} on validation",
+        "Perplexity": f"{result.test_perplexity:,.2f} on test"
+        + (f", which is {bits:.3f} bits a byte" if bits else ""),
+    }
+
+
 def describe_result(result: Result) -> str:
     devices = f"{result.devices} device{'s' * (result.devices > 1)}"
+    speed = f"{result.examples_per_second:,.0f} images/s"
+    if result.tokens_per_second:
+        speed = f"{result.tokens_per_second:,.0f} tokens/s"
     rows = {
         "Experiment": f"{result.experiment}, on the data set {result.dataset}",
-        "Accuracy": f"{result.test_accuracy:.2%} on test, "
-        f"{result.validation_accuracy:.2%} on validation",
-        "Macro-F1": f"{result.test_macro_f1:.2%} on test",
-        "Throughput": f"{result.examples_per_second:,.0f} images/s "
-        f"with {result.engine} on {devices}",
+        **_scores(result),
+        "Throughput": f"{speed} with {result.engine} on {devices}",
         "Time": f"{result.train_seconds:.1f} s for {result.steps:,} steps, "
         f"{result.compile_seconds:.1f} s compiling",
     }

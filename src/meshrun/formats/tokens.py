@@ -86,5 +86,13 @@ class Tokens:
         starts, lengths = (self._array(split, part) for part in ("starts", "lengths"))
         return TokenRows(self.ids(split), width, starts, lengths)
 
+    def mean_length(self, split: str, context: int) -> float:
+        """The tokens that a model is given in a row, without padding."""
+        lengths = self.rows(split, context).lengths
+        return float(context if lengths is None else np.minimum(lengths, context).mean())
+
+    def per_byte(self, split: str) -> float | None:
+        return self.count(split) / size if (size := self.text_bytes(split)) else None
+
     def _array(self, split: str, part: str) -> NDArray[Any]:
         return np.asarray(np.load(self.folder / f"{split}-{part}.npy", mmap_mode="r"))

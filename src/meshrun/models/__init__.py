@@ -1,8 +1,8 @@
 """Models, in Keras or in PyTorch. Importing this file loads no framework.
 
 A built-in builder is `build(input_shape, num_classes, **arguments)`, and returns a Keras model from
-float32 channels-last pixels, 0 to 255, to logits. One for text also gets `text`, and its model takes
-padded ids. A new model is a builder and a line here.
+float32 channels-last pixels, 0 to 255, to logits. One for text also gets `text`, and its model
+takes padded ids. A new model is a builder and a line here.
 """
 
 import inspect

@@ -16,9 +16,11 @@ from meshrun.data.sources.source import Profile
 from meshrun.engines import ENGINES
 from meshrun.errors import InputError, unknown
 from meshrun.formats.record import Origin
+from meshrun.formats.run_folder import RunFolder
 from meshrun.launch.environment import Environment
 from meshrun.models import with_defaults
 from meshrun.models.code import Code, code_of
+from meshrun.planning.text import Tokenised, check_not_text, saved_in, tokenised
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,32 @@ class Job:
 
     @property
     def profile(self) -> Profile:
-        assert self.dataset.profile, "`knowing` comes first"
-        return self.dataset.profile
+        profile = self.dataset.profile
+        assert profile, "`knowing` comes first"
+        if not (text := self.text):
+            return profile
+        task, rows = text.task, len(text.tokens.rows("train", text.task.context))
+        outputs = task.vocabulary if task.is_language_model else profile.classes
+        return Profile((task.context,), outputs, rows, profile.text)
+
+    @property
+    def text(self) -> Tokenised | None:
+        """None for images. Its text is tokenised, unless that has been done."""
+        profile = self.dataset.profile
+        assert profile, "`knowing` comes first"
+        with self.blame():
+            if not profile.text:
+                check_not_text(self.config)
+                return None
+            # A branch of the Hub may have moved since the run began.
+            own = saved_in(RunFolder(self.resumes)) if self.resumes else None
+            return tokenised(self.config, profile.text, self.workspace, own)
+
+    def model_request(self) -> dict[str, Any]:
+        """What a worker builds the model from."""
+        request = {"shape": self.profile.input_shape, "classes": self.profile.classes}
+        text = {"text": self.text.task.to_json()} if self.text else {}
+        return {"model": self.config.model, **request, **text}
 
     def code(self) -> Code:
         """The files of the user's own model, as they are now."""

@@ -52,9 +52,8 @@ def traced_module(job: Job) -> Path | None:
         model = model | ({"revision": began.hub_revision} if began.hub_revision else {})
     versions = {name: environment.versions.get(name) for name in sorted(_IN_PYTORCH)}
     request = {
+        **job.model_request(),
         "model": model,
-        "shape": job.profile.image_shape,
-        "classes": job.profile.classes,
         "seed": job.config.seed,
         "cache": str(job.workspace.state("modules")),
         "code": json_sha256([code.digests(own), versions, models_digest(), folder_digest(job)]),

@@ -32,11 +32,7 @@ class Shapes(NamedTuple):
 def shapes(job: Job) -> Shapes:
     if file := traced_module(job):
         return _of_module(description_of(file), job.config.engine)
-    request = {
-        "model": job.config.model,
-        "image_shape": job.profile.image_shape,
-        "classes": job.profile.classes,
-    }
+    request = job.model_request()
     if own := code.digests(code.code_of(job.config.model["name"], job.workspace.root)):
         answer = _of_own_model(json.dumps([request, own]), job.workspace.root, *keras_workers(job))
     else:

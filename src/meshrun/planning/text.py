@@ -15,6 +15,7 @@ from meshrun.data.text.tokenizer import BYTES, CHARACTERS, END, MASK, Tokenizer,
 from meshrun.errors import InputError
 from meshrun.files import json_sha256
 from meshrun.formats.prepared import PreparedData
+from meshrun.formats.run_folder import RunFolder
 from meshrun.formats.text_task import CLASSIFICATION, MASKED_LM, TextTask
 from meshrun.formats.tokens import MANIFEST, Tokens
 from meshrun.planning.text_models import (
@@ -63,6 +64,20 @@ def tokenised(
     if key not in _known or not (_known[key].tokens.folder / MANIFEST).exists():
         _known[key] = _settled(config, data, workspace, tokenizer)
     return _known[key]
+
+
+def saved_in(run: RunFolder) -> Tokenizer | None:
+    return Tokenizer.load(run.tokenizer) if run.tokenizer.is_dir() else None
+
+
+def tokens_of_run(run: RunFolder, data: PreparedData, workspace: Workspace) -> Tokens | None:
+    """From its record and its own tokenizer. None for images."""
+    if not (task := run.read_record().text):
+        return None
+    tokenizer = saved_in(run)
+    if (tokenizer and tokenizer.sha256) != task.tokenizer_sha256:
+        raise InputError(f"{run.tokenizer} is missing or altered: its checksum is wrong.")
+    return tokens_of(workspace, data, tokenizer, task.objective, task.context, task.packing)
 
 
 def _key(

@@ -47,11 +47,12 @@ def _path(job: Job, hardware: Hardware, wanted: Mapping[str, Any]) -> Path:
     facts = [
         job.config.model_dump(mode="json", include=_WORK),
         digests(job.code()),
-        (job.profile.image_shape, job.profile.classes, job.config.optimizer.name),
+        (job.profile.input_shape, job.profile.classes, job.config.optimizer.name),
         pinned_down(job, hardware)["batch_size"],
         [(device.kind, device.name, device.cores) for device in hardware.devices],
         (engines, installed_version("meshrun"), installed_version("keras")),
         wanted,
+        *([job.text.task.to_json()] if job.text else []),
     ]
     return job.workspace.state("tuned") / f"{json_sha256(facts)[:32]}.json"
 

@@ -30,6 +30,8 @@ def idle(job: Job, hardware: Hardware, plan: Plan) -> list[str]:
 
 def uncached(job: Job) -> list[str]:
     config, cost = job.config, "Each epoch takes as long as computing them all."
+    if job.text:  # its features are never cached
+        return []
     if config.model.get("freeze") and config.augment:
         return [
             "With augment, the frozen layers see new images at every step, so their features "
@@ -52,7 +54,7 @@ def memory(job: Job, hardware: Hardware, plan: Plan, given: int | None = None) -
     """Warn if the plan needs more than `given` bytes per device, or than the devices have."""
     gradients = sum(math.prod(v.shard_shape) * v.itemsize for v in plan.variables if v.trainable)
     gradients *= 1 + (plan.accumulate > 1)  # and their sums
-    example = shapes(job).activation_bytes + math.prod(job.profile.image_shape)
+    example = shapes(job).activation_bytes + math.prod(job.profile.input_shape)
     batch = example * plan.batch_at_once // plan.ways(plan.batch_axes)
     needed = plan.bytes_per_device + gradients + batch
 

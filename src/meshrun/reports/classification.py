@@ -12,12 +12,16 @@ from meshrun.reports.mistakes import REPORTS, report_mistakes
 
 
 def report_training_data(folder: RunFolder, data: PreparedData) -> Sampled:
+    if data.kind != "images":
+        return Sampled()
     report_data(data, folder.path)
     return Sampled(files=DATA_REPORTS)
 
 
 def report_test(folder: RunFolder, data: PreparedData, evaluated: Evaluated) -> Evaluated:
     """Returns the event, with the files that were written."""
+    if data.kind != "images":
+        return evaluated
     report_mistakes(folder, data)
     scores = {name.removeprefix("test_"): value for name, value in evaluated.scores.items()}
     by_class = {"examples": evaluated.test_examples, **scores, "classes": evaluated.test_classes}

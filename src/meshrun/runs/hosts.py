@@ -14,6 +14,7 @@ from meshrun.formats.dotted import dotted
 from meshrun.formats.host_files import HostFiles
 from meshrun.formats.prepared import PreparedData
 from meshrun.formats.record import Record
+from meshrun.formats.tokens import Tokens
 from meshrun.launch import agent, slurm
 from meshrun.launch.environment import Environment, find_python
 from meshrun.launch.supervisor import LOOPBACK, HostSetup, Supervisor, own_address
@@ -25,7 +26,12 @@ _LOCK_SECONDS = 180
 
 
 def host_setup(
-    workspace: Workspace, run: Path, python: str | None, data: PreparedData, pretrained: Path | None
+    workspace: Workspace,
+    run: Path,
+    python: str | None,
+    data: PreparedData,
+    pretrained: Path | None,
+    tokens: Tokens | None,
 ) -> HostSetup:
     paths = {
         "run": run,
@@ -33,6 +39,7 @@ def host_setup(
         "cache": workspace.state("compiled"),
         "features": workspace.state("features"),
         "pretrained": pretrained,
+        "tokens": tokens.folder if tokens else None,
     }
     arguments = {name: str(path) if path else None for name, path in paths.items()}
     return HostSetup(run, workspace.root, find_python(python, workspace.home), arguments, {})
@@ -54,6 +61,7 @@ def with_facts(setup: HostSetup, asked: Mapping[str, Any], code: Mapping[str, st
         **dict(dotted({key: value for key, value in asked.items() if key != "python"})),
         "the data's fingerprint": data.fingerprint[:16],
         "the pretrained weights": Path(setup.paths["pretrained"] or "none").stem[:16],
+        "the tokens": Path(setup.paths["tokens"] or "none").name[:16],
         **{f"the file {name}": digest[:16] for name, digest in code.items()},
         **{f"the version of {name}": version for name, version in versions.items()},
         "the version of meshrun": installed_version("meshrun"),

@@ -7,7 +7,10 @@ from meshrun.progress import log
 
 
 class ProgressLog:
-    def __init__(self, event_log: EventLog, by_device: bool) -> None:
+    def __init__(
+        self, event_log: EventLog, by_device: bool, tokens_a_row: float | None = None
+    ) -> None:
+        self._tokens_a_row = tokens_a_row
         self._events, self._by_device = event_log, by_device
         self._offset = event_log.path.stat().st_size
         self._devices: list[str] = []
@@ -42,9 +45,10 @@ class ProgressLog:
                         f"GlobalRate={event.global_rate:.2f}"
                     )
             case events.StepEnded(throughput=float()):
+                speed, unit = event.throughput or 0, "tokens" if self._tokens_a_row else "images"
                 detail = (
                     f"epoch {event.epoch}, step {event.step}/{self._last_step}, "
-                    f"loss {event.loss:.4f}, {event.throughput:,.0f} images/s"
+                    f"loss {event.loss:.4f}, {speed * (self._tokens_a_row or 1):,.0f} {unit}/s"
                 )
                 if (norm := event.scores.get(events.GRADIENT_NORM)) is not None:
                     detail += f", gradient norm {norm:.3g}"

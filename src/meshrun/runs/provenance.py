@@ -36,11 +36,17 @@ def describe_run(planned: PlannedJob, data: PreparedData, tags: Mapping[str, str
     stem = f"{job.name}-on-{job.dataset.name}" if "dataset" in job.overrides else job.name
     record = describe_origin(job, stem, hardware, tags)
     versions = {name: each for name, each in job.environment().versions.items() if name != "pip"}
+    facts, text = data.to_json() | {"recipe": data.manifest["recipe"]}, job.text
+    if text:
+        rows = {name: len(text.tokens.rows(name, text.task.context)) for name in facts["splits"]}
+        facts |= {"splits": rows, "classes": [] if text.task.is_language_model else data.classes}
+        resolved |= {"objective": config.objective, "context": text.task.context}
     return replace(
         record,
+        text=text.task if text else None,
         experiment=config.model_dump(mode="json") | resolved,
         asked=(job.asked or config).model_dump(mode="json"),
-        data=DataRecord.from_json(data.to_json() | {"recipe": data.manifest["recipe"]}),
+        data=DataRecord.from_json(facts),
         packages=record.packages | versions,
     )
 

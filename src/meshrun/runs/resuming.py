@@ -72,6 +72,8 @@ def resumed(job: Job, out: Path | str | None = None) -> Job:
         now["schedule"] = pins["schedule"] = had["schedule"]
     if "init_from" in had and now.get("init_from") == asked.get("init_from"):
         now["init_from"] = had["init_from"]  # which is what `latest`, say, stood for then
+    if record.text:  # whose record has these at their defaults too
+        now |= {key: had[key] for key in ("objective", "context") if now.get(key) == asked.get(key)}
     share = now["batch_size_per_device"]
     if share and share in (asked["batch_size_per_device"], had["batch_size_per_device"]):
         now["batch_size"] = had["batch_size"]

@@ -31,6 +31,7 @@ from meshrun.launch.relay import relaying
 from meshrun.launch.watchdog import HostLost
 from meshrun.launch.worker_group import Done, Preempted, WorkerGroup
 from meshrun.objectives.classification import order_warnings
+from meshrun.planning.text import tokens_of_run
 from meshrun.privacy import scrub
 from meshrun.progress import log
 from meshrun.runs import hosts, recovery
@@ -56,8 +57,10 @@ class Run:
         self.resumes = self.finished = False  # its state when it was opened
         self._workspace, self._data, self._stack = workspace, data, stack
         self._record, self._settings = delivery.record, delivery.record.settings
-        python = self._settings.python
-        self._setup = hosts.host_setup(workspace, folder.path, python, data, pretrained)
+        python, self._tokens = self._settings.python, tokens_of_run(folder, data, workspace)
+        self._setup = hosts.host_setup(
+            workspace, folder.path, python, data, pretrained, self._tokens
+        )
         self._group: WorkerGroup | None = None
         self._restart_reason: str | None = None
         self._trained = self._sampled = False
@@ -80,7 +83,10 @@ class Run:
             self._restart_reason = "it was asked for"
         peak = self._with_restarts(self._train_once).peak_memory_bytes
         trained = self.folder.events.last(Trained)
-        warnings = [*((trained and trained.warnings) or []), *order_warnings(self._data.classes)]
+        warnings = [
+            *((trained and trained.warnings) or []),
+            *order_warnings(self._record.trained_on.classes),
+        ]
         warnings += speed_warnings(self._workspace, self.folder)
         for warning in warnings:
             log.warning("%s", warning)
@@ -105,7 +111,9 @@ class Run:
         if self._restart_reason:
             saved = recovery.rewind(self.delivery, self._restart_reason)
         self._restart_reason = "training was tried again"
-        progress_log = ProgressLog(self.folder.events, self._settings.log_devices)
+        progress_log = ProgressLog(
+            self.folder.events, self._settings.log_devices, self._tokens_a_row()
+        )
 
         def watch() -> None:
             if not self._sampled:  # while the workers start
@@ -117,6 +125,10 @@ class Run:
 
         arguments = {"checkpoint": saved and saved.name, "needed": list(self._needed.items())}
         return self._workers().work("train", arguments, watch)
+
+    def _tokens_a_row(self) -> float | None:
+        task = self._record.text
+        return self._tokens.mean_length("train", task.context) if task and self._tokens else None
 
     def _with_restarts(self, attempt: Callable[[], Done]) -> Done:
         """A preemption saves a checkpoint and loses nothing, so it does not count as a restart."""
@@ -172,7 +184,14 @@ class Run:
             self.folder.events.append(event)
             for warning in event.warnings or []:
                 log.warning("%s", warning)
-            log.info("Test accuracy: %.2f%%", 100 * event.scores["test_accuracy"])
+            if "test_perplexity" in event.scores:
+                log.info(
+                    "Test loss: {test_loss:.4f}, perplexity {test_perplexity:.2f}".format_map(
+                        event.scores
+                    )
+                )
+            else:
+                log.info("Test accuracy: %.2f%%", 100 * event.scores["test_accuracy"])
         return event.scores["test_accuracy"]
 
     def _kept_epoch(self) -> dict[str, Any]:

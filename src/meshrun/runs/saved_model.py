@@ -14,6 +14,8 @@ from meshrun.config.workspace import Workspace
 from meshrun.data.images.photos import Form
 from meshrun.engines import ENGINES
 from meshrun.errors import InputError, unknown
+from meshrun.formats.run_folder import RunFolder
+from meshrun.formats.text_task import TextTask
 from meshrun.launch.environment import find_python
 from meshrun.launch.local import WorkerSpec, run_worker
 from meshrun.planning.detection import detect_hardware
@@ -42,6 +44,16 @@ class SavedModel:
     @property
     def classes(self) -> list[str]:
         return list(self.card["classes"])
+
+    @property
+    def text(self) -> TextTask | None:
+        return TextTask.from_json(self.card["text"]) if "text" in self.card else None
+
+    @property
+    def tokenizer(self) -> Path | None:
+        """Its folder, which lies beside the model's file."""
+        named = self.text and self.text.tokenizer_sha256
+        return RunFolder(self.file.parent).tokenizer if named else None
 
     @property
     def form(self) -> Form:

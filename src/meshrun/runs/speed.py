@@ -43,7 +43,7 @@ def speed_warnings(workspace: Workspace, folder: RunFolder) -> list[str]:
     with FileLock(path.with_suffix(".lock")):
         history = (read_cached_json(path, _FORMAT) or {}).get("runs", [])
         write_cached_json(path, {"version": _FORMAT, "runs": [*history, now][-_REMEMBERED:]})
-    return _slower(now, history) + warnings
+    return _slower(now, history, "rows" if record.text else "images") + warnings
 
 
 def _entry(record: Record, images_per_second: float) -> dict[str, Any]:
@@ -56,6 +56,7 @@ def _entry(record: Record, images_per_second: float) -> dict[str, Any]:
     slower = {"average": config.get("average"), "clipping": optimizer.get("clip_norm")}
     slower["muon"] = optimizer.get("name") == "muon"
     work |= {name: True for name, is_on in slower.items() if is_on}
+    work |= {"the text's rows": record.text.to_json()} if record.text else {}
     packages = {f"the version of {name}": version for name, version in record.packages.items()}
     devices = [(d["kind"], d["name"], d["cores"]) for d in record.hardware.devices]
     return {
@@ -66,7 +67,7 @@ def _entry(record: Record, images_per_second: float) -> dict[str, Any]:
     }
 
 
-def _slower(now: Mapping[str, Any], history: list[dict[str, Any]]) -> list[str]:
+def _slower(now: Mapping[str, Any], history: list[dict[str, Any]], unit: str) -> list[str]:
     """Compare with runs of the same settings; if there are none, with any, naming what changed."""
     here = [run for run in history if run["hardware"] == now["hardware"]]
     earlier = ([run for run in here if run["work"] == now["work"]] or here)[-_COMPARED:]
@@ -87,6 +88,6 @@ def _slower(now: Mapping[str, Any], history: list[dict[str, Any]]) -> list[str]:
         else "Its settings and packages are the same, so look for another load on the machine."
     )
     return [
-        f"This run was far slower than earlier ones on this hardware: {speed:,.0f} images/s, "
+        f"This run was far slower than earlier ones on this hardware: {speed:,.0f} {unit}/s, "
         f"against a median of {usual:,.0f}. {cause}"
     ]

@@ -47,7 +47,7 @@ def open_run(
     job, _, plan = planned
     store = Store(job.workspace)  # first, to refuse a bad address before anything is written
     for split in (name for name, count in data.manifest["splits"].items() if not count):
-        raise InputError(f"data set {job.dataset.name}: its {split} split is empty. Add photos.")
+        raise InputError(f"data set {job.dataset.name}: its {split} split is empty. Add more.")
     pretrained, code = fetch_weights(job, plan), job.code()
     record = describe_run(planned, data, tags)
     record = replace(record, name=name or record.name, parent=parent, code=digests(code))
@@ -66,6 +66,8 @@ def open_run(
             with beginning(folder):
                 if record.origin:
                     origins.write_initial(folder, record.origin, job)
+                if job.text and job.text.tokenizer and not job.resumes:
+                    job.text.tokenizer.save(folder.tokenizer)
                 _write(folder, record, plan, code)
         if not parent:
             remember_location(job.workspace, folder, record.id)

@@ -96,6 +96,8 @@ def _save(folder: RunFolder, model: Model, path: Path) -> None:
     if record.module:
         sources = shutil.ignore_patterns("__pycache__")
         shutil.copytree(Path(graph.__file__).parent, path / "data" / "graph", ignore=sources)
+    if folder.tokenizer.is_dir():
+        shutil.copytree(folder.tokenizer, path / "data" / folder.tokenizer.name)
     if folder.code.is_dir():
         shutil.copytree(folder.code, path / "data" / "code", copy_function=shutil.copyfile)
 

@@ -81,6 +81,7 @@ def model_card(record: Record) -> dict[str, Any]:
         "recipe": data.recipe,
         "engine": record.settings.engine,
         "matmul_precision": record.settings.matmul_precision,
+        **({"text": record.text.to_json()} if record.text else {}),
         **({"module": record.module.to_json()} if record.module else {}),
     }
 

@@ -73,11 +73,9 @@ class RunData:
         return {"tokens": rows} if split == "train" else dict(self._targets.held_out(rows))
 
     def text_rows(self) -> TextRows | None:
-        if not self._task:
+        if not (self._task and self._tokens):
             return None
-        context, lengths = self._task.context, self._rows("train").lengths
-        mean = context if lengths is None else np.minimum(lengths, context).mean()
-        return TextRows(float(mean), self._targets)
+        return TextRows(self._tokens.mean_length("train", self._task.context), self._targets)
 
     def objective(self) -> Objective:
         settings, data, weights = self._settings, self.prepared, None

@@ -54,7 +54,7 @@ class LengthStepper:
         """The lengths are those of this `field`."""
         self._engine, self._field = engine, field
         self._sums = zero_sums(engine, trainable, scalars=1) if microbatches > 1 else []
-        self._programs = {False: _Summing(program), True: _Applying(program)}
+        self._programs: dict[bool, Program] = {False: _Summing(program), True: _Applying(program)}
         self._whole = program
         self._steps: dict[tuple[bool, int], Step] = {}
         self.before_compiling: Callable[[], None] = lambda: None
@@ -64,7 +64,7 @@ class LengthStepper:
         key = last, int(self._engine.shards(batch[self._field])[0].shape[1])
         if key not in self._steps:
             self.before_compiling()
-            program: Program = self._programs[last] if self._sums else self._whole
+            program = self._programs[last] if self._sums else self._whole
             given = self._with_sums(state, last)
             self._steps[key] = self._engine.compile_step(program, given, batch, clock)
             self.traced_length = key[1]

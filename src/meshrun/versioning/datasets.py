@@ -133,9 +133,14 @@ def signature(dataset: Dataset, *, strict: bool = False) -> str | None:
 
 
 def quick_profile(dataset: Dataset) -> Profile:
-    """From prepared data, or else from a scan that decodes and downloads nothing."""
+    """From prepared data, or else from a scan that decodes and downloads nothing.
+
+    Text is prepared, since its vocabulary and its rows are known only then.
+    """
     if dataset.profile:
         return dataset.profile
+    if dataset.source.is_text:
+        return Profile.of(prepare(dataset))
     copies = _copies(dataset)
     if copies and _signature_of(copies[0], dataset) == signature(dataset):
         return Profile.of(copies[0])

@@ -58,7 +58,8 @@ def join(
     pretrained = fetch_weights(job, plan_job(job, detect_hardware()).plan)
     with pinned(job.workspace, data) as kept:
         python = config.python_for(config.engine)
-        setup = hosts.host_setup(job.workspace, folder.path, python, kept, pretrained)
+        tokens = job.text.tokens if job.text else None
+        setup = hosts.host_setup(job.workspace, folder.path, python, kept, pretrained, tokens)
         setup = hosts.with_facts(setup, config.model_dump(mode="json"), digests(job.code()))
         agent.serve(setup, host, address)
     return None

@@ -21,12 +21,15 @@ Share = Annotated[Number, Field(gt=0, lt=1)]
 class Profile(NamedTuple):
     """What planning needs to know of a data set."""
 
-    image_shape: tuple[int, ...]
-    classes: int
+    input_shape: tuple[int, ...]
+    classes: int  # the model's outputs
     examples: int | None  # in the training split, where that is known
+    text: PreparedData | None = None  # whose other figures depend on an experiment's tokenizer
 
     @classmethod
     def of(cls, data: PreparedData) -> "Profile":
+        if data.kind != "images":
+            return cls((), len(data.classes), None, data)
         return cls(tuple(data.image_shape), len(data.classes), data.manifest["splits"]["train"])
 
 

@@ -36,8 +36,8 @@ def draws_by_place(keys: Tensor, shape: Sequence[int], salt: int) -> Tensor:
     so a text has the same ones however far it is padded."""
     places = ops.reshape(_scramble(keys ^ _int32(salt)), [-1, *[1] * len(shape)])
     for axis, length in enumerate(shape):
-        along = np.arange(length, dtype=np.uint64) * np.uint64(randomness.key("axis", axis) | 1)
-        along = along.astype(np.int32).reshape(-1, *[1] * (len(shape) - axis - 1))
+        spread = np.arange(length, dtype=np.uint64) * np.uint64(randomness.key("axis", axis) | 1)
+        along = spread.astype(np.int32).reshape(-1, *[1] * (len(shape) - axis - 1))
         places = places + ops.convert_to_tensor(along)
     return _scramble(places) & ((1 << BITS) - 1)
 

@@ -56,7 +56,7 @@ def gpt(
 
     tokens = keras.Input((None,), dtype="int32", name="tokens")
     is_text = ops.greater_equal(tokens, 0)
-    places = ops.cumsum(ops.ones_like(tokens[:1]), axis=1) - 1
+    places = ops.cumsum(ops.ones_like(tokens[:1, :]), axis=1) - 1
     table = embedding(keras.layers.ReversibleEmbedding, text.vocabulary, "embedding")
     x = table(ops.maximum(tokens, 0))
     rotated = _rotation(places, width // heads, x.dtype) if positions == "rotary" else None
