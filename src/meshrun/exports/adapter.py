@@ -4,7 +4,8 @@ from pathlib import Path
 
 from meshrun.exports import weights
 from meshrun.files import write_json
-from meshrun.models.freezing import adapter_paths
+from meshrun.formats.text_task import CAUSAL_LM
+from meshrun.models.freezing import TRANSPOSED, adapter_paths
 from meshrun.models.torch.graph.stored import ModuleFile
 from meshrun.progress import log
 
@@ -29,19 +30,22 @@ def write(file: ModuleFile, state: weights.Tensors, folder: Path) -> None:
     trained = {each["path"] for each in description["variables"] if each["trainable"]}
     changed = (trained - set(adapted)) | description["graphs"]["training"]["updates"].keys()
     changed |= {paths[name] for name in facts["fresh"] if name in paths}
+    transposed = {each["path"] for each in description["variables"] if each.get(TRANSPOSED)}
     whole = {
         name: value
         for name, value in state.items()
-        if paths[name] in changed or any(name.startswith(f"{each}.") for each in head)
+        # peft takes DistilBERT's pre_classifier for a `classifier` too.
+        if paths[name] in changed or any(f"{each}." in name for each in head)
     }
     tensors = {}
     for path, layer in zip(adapted, layers, strict=True):
         a, b = (file.tensors[each] for each in adapter_paths(path))
         shape = state[path].shape  # a convolution's adapter is two convolutions
-        tensors[f"{layer}.lora_A.weight"] = a.reshape(rank, *shape[1:])
+        tensors[f"{layer}.lora_A.weight"] = a.reshape(rank, -1, *shape[2:])
         tensors[f"{layer}.lora_B.weight"] = b.reshape(*b.shape, *[1] * (len(shape) - 2))
         if path in whole:  # it started from the seed, so the base model lacks it
-            whole[path] = whole[path] - (b @ a * (alpha / rank)).reshape(shape)
+            change = b @ a * (alpha / rank)
+            whole[path] = whole[path] - (change.T if path in transposed else change.reshape(shape))
     for name, value in whole.items():  # peft loads these into the base model, as it does biases
         owner, _, leaf = name.rpartition(".")
         tensors[f"{owner}.base_layer.{leaf}" if owner in layers else name] = value
@@ -56,6 +60,10 @@ def write(file: ModuleFile, state: weights.Tensors, folder: Path) -> None:
         "target_modules": layers,
         "modules_to_save": head,
     }
+    if transposed.intersection(adapted):
+        config["fan_in_fan_out"] = True
+    if description.get("text", {}).get("objective") == CAUSAL_LM:
+        config["task_type"] = "CAUSAL_LM"
     write_json(folder / "adapter_config.json", config)
     named = {_PREFIX + name: value for name, value in tensors.items()}
     weights.save(named, folder / "adapter_model.safetensors")

@@ -17,7 +17,11 @@ def write(file: ModuleFile, manifest: Mapping[str, Any], folder: Path) -> None:
     description, state = file.description, weights.state_dict(file)
     facts = description["for_export"]
     names = facts.get("names", {})
-    weights.save({names.get(key, key): x for key, x in state.items()}, folder / "model.safetensors")
+    paths = {key: path for key, (path, _) in description["state_dict"].items()}
+    tied = set(facts.get("tied", ()))  # transformers ties these again as it loads
+    sources = {path for key, path in paths.items() if key not in tied}
+    kept = (key for key in state if key not in tied or paths[key] not in sources)
+    weights.save({names.get(key, key): state[key] for key in kept}, folder / "model.safetensors")
     if lacking := [key for key in facts.get("keys", ()) if key not in state]:
         log.warning(
             "The module's state_dict has %s, which is no parameter or buffer, and so is not in "
@@ -29,8 +33,9 @@ def write(file: ModuleFile, manifest: Mapping[str, Any], folder: Path) -> None:
     elif description["kind"] == "transformers":
         classes = dict(enumerate(manifest["classes"]))
         labels = {"id2label": classes, "label2id": {name: at for at, name in classes.items()}}
-        write_json(folder / "config.json", description["config"] | labels)
-        write_json(folder / "preprocessor_config.json", processor_config(manifest))
+        write_json(folder / "config.json", description["config"] | (labels if classes else {}))
+        if "photo" in manifest:
+            write_json(folder / "preprocessor_config.json", processor_config(manifest))
         for name, source in facts["code"].items():
             (folder / name).write_text(source, "utf-8")
         if description["lora"]:

@@ -99,17 +99,9 @@ def _cut(graph: Graph, changing: Collection[str]) -> tuple[Graph, Graph, str] | 
                 cut = node.name
     if not cut:
         return None
-    head = _needed(graph, [graph.output, *graph.updates.values()], cut)
-    trunk = Graph(_needed(graph, [cut], INPUT), cut, {})
+    head = interpreter.needed(graph.nodes, [graph.output, *graph.updates.values()], cut)
+    trunk = Graph(interpreter.needed(graph.nodes, [cut]), cut, {})
     return trunk, graph._replace(nodes=head, input=cut), hashes[cut]
-
-
-def _needed(graph: Graph, results: list[str], given: str) -> list[interpreter.Node]:
-    needed = set(results)
-    for node in reversed(graph.nodes):
-        if node.name in needed and node.name != given:
-            needed.update(interpreter.sources(node))
-    return [node for node in graph.nodes if node.name in needed and node.name != given]
 
 
 def load(path: Path, engine: Compiler) -> tuple[Model, list[tuple[Variable, NDArray[Any]]]]:

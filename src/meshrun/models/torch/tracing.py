@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from meshrun.errors import InputError
 from meshrun.models import own
+from meshrun.models.torch import causal_masks
 from meshrun.models.torch.conversion import BY_VALUE, Converter
 from meshrun.models.torch.graph.table import TABLE
 from meshrun.models.torch.places import last_line, place_of
@@ -72,7 +73,10 @@ def trace_lengths(wrapper: Any, lengths: Sequence[int]) -> list[Traced]:
             for length in (each for each in lengths if _holds_at(program, each)):
                 converter = Converter(wrapper, program, length)
                 found[length] = converter.graph(), converter.constants
-    return [found.get(length) or trace(wrapper, [length]) for length in lengths]
+    traces = ((length, *(found.get(length) or trace(wrapper, [length]))) for length in lengths)
+    return [
+        (causal_masks.replaced(graph, length), constants) for length, graph, constants in traces
+    ]
 
 
 def _holds_at(program: Any, length: int) -> bool:

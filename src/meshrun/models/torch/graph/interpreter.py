@@ -119,6 +119,15 @@ def sources(node: Node) -> Iterator[str]:
     return within([node.args, list(node.named.values())])
 
 
+def needed(nodes: list[Node], results: list[str], given: str = INPUT) -> list[Node]:
+    """Those that compute the results from the given value."""
+    names = set(results)
+    for node in reversed(nodes):
+        if node.name in names and node.name != given:
+            names.update(sources(node))
+    return [node for node in nodes if node.name in names and node.name != given]
+
+
 def run(
     nodes: list[Node],
     given: Mapping[str, Tensor],
