@@ -10,6 +10,11 @@ VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 VIT |= {"intermediate_size": 16, "image_size": 16, "patch_size": 4}
 TIMM_VIT = {"embed_dim": 16, "depth": 1, "num_heads": 2, "patch_size": 4, "img_size": 16}
 TIMM_RESNET = {"layers": [1, 1, 1, 1], "channels": [4, 4, 8, 8]}
+HEADS = {
+    "causal_lm": "CausalLM",
+    "masked_lm": "MaskedLM",
+    "classification": "SequenceClassification",
+}
 
 OWN_CODE = """\
 import pathlib
@@ -64,6 +69,25 @@ def transformers_model(folder, family, processor=None, classes=5, shard="1GB", *
     module.save_pretrained(folder, max_shard_size=shard)
     usual = {"image_processor_type": "ViTImageProcessor", "image_mean": MEAN, "image_std": STD}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor or usual))
+    return module
+
+
+def text_model(folder, family, objective, **config):
+    """Of 50 tokens, 64 positions and 3 classes, without dropout."""
+    import torch
+    import transformers
+
+    from benchmarks.models.text_families import configuration
+
+    torch.manual_seed(1)
+    config = configuration(family, objective, **{"vocab_size": 50, "num_labels": 3} | config)
+    for key, value in config.to_dict().items():
+        if "drop" in key and isinstance(value, float):
+            setattr(config, key, 0.0)
+        elif key in ("bos_token_id", "eos_token_id"):
+            setattr(config, key, 2)
+    auto = getattr(transformers, f"AutoModelFor{HEADS[objective]}")
+    (module := _stirred(auto.from_config(config))).save_pretrained(folder)
     return module
 
 

@@ -46,10 +46,10 @@ def task(objective: str, **changes: Any) -> TextTask:
     return TextTask.from_json(ids | tokenizer | rows | changes)
 
 
-def built(name: str) -> tuple[WrappedText, TextTask]:
+def built(name: str, *, packing: bool = False) -> tuple[WrappedText, TextTask]:
     """As an experiment builds it, from the seed."""
     family, _, objective = name.partition("-")
-    text = task(objective)
+    text = task(objective, packing=packing)
     outputs = VOCABULARY if text.is_language_model else CLASSES
     with tempfile.TemporaryDirectory() as folder:
         configuration(family, objective).save_pretrained(folder)

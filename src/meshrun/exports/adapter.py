@@ -34,8 +34,7 @@ def write(file: ModuleFile, state: weights.Tensors, folder: Path) -> None:
     whole = {
         name: value
         for name, value in state.items()
-        # peft takes DistilBERT's pre_classifier for a `classifier` too.
-        if paths[name] in changed or any(f"{each}." in name for each in head)
+        if paths[name] in changed or any(name.startswith(f"{each}.") for each in head)
     }
     tensors = {}
     for path, layer in zip(adapted, layers, strict=True):

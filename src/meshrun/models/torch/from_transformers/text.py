@@ -24,7 +24,7 @@ def build(
     model: Mapping[str, Any], shape: Sequence[int], classes: int, task: TextTask
 ) -> built.Built:
     name, (auto, noun) = model["id"], _HEADS[task.objective]
-    loader = Loader(model, getattr(transformers, auto), f"{noun}, which {task.objective} needs,")
+    loader = Loader(model, getattr(transformers, auto), noun)
     published, is_pretrained = loader.published(), built.is_pretrained(model)
     labels, is_retokenised = None if task.is_language_model else classes, not task.is_models_own
     with torch.device("meta"):
