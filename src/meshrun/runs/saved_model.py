@@ -1,65 +1,34 @@
-"""A trained model, from a run folder or from MLflow, and running it in a worker."""
+"""A trained model, from a run folder or from MLflow."""
 
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from meshrun.config.workspace import Workspace
-from meshrun.data.images.photos import Form
 from meshrun.engines import ENGINES
 from meshrun.errors import InputError, unknown
-from meshrun.formats.run_folder import RunFolder
-from meshrun.formats.text_task import TextTask
 from meshrun.launch.environment import find_python
-from meshrun.launch.local import WorkerSpec, run_worker
 from meshrun.planning.detection import detect_hardware
 from meshrun.privacy import redact
 from meshrun.progress import log
 from meshrun.runs import references
 from meshrun.runs.finding import is_run
+from meshrun.runs.runner import ModelFiles, Runner
 from meshrun.runs.summaries import RunSummary, summarise
-from meshrun.sharding.plan import Layout
 from meshrun.tracking.store import Store
 from meshrun.tracking.translation import model_card
 
 
 @dataclass(frozen=True)
-class SavedModel:
-    file: Path
-    code: Path | None
-    card: dict[str, Any]
-    workspace: Workspace  # for its caches; a throw-away one where there is none
-    scratch: Path
+class SavedModel(ModelFiles):
     # Of the run that trained it, as far as that is known here.
     run_name: str | None = None
     mlflow_run_id: str | None = None
     run_dir: Path | None = None
 
-    @property
-    def classes(self) -> list[str]:
-        return list(self.card["classes"])
-
-    @property
-    def text(self) -> TextTask | None:
-        return TextTask.from_json(self.card["text"]) if "text" in self.card else None
-
-    @property
-    def tokenizer(self) -> Path | None:
-        """Its folder, which lies beside the model's file."""
-        named = self.text and self.text.tokenizer_sha256
-        return RunFolder(self.file.parent).tokenizer if named else None
-
-    @property
-    def form(self) -> Form:
-        return Form(tuple(self.card["image_shape"]), self.card.get("resize", "stretch"))
-
-    def runner(self, engine: str | None, python: str | None, accelerator: str = "auto") -> "Runner":
+    def runner(self, engine: str | None, python: str | None, accelerator: str = "auto") -> Runner:
         """By default on the engine that trained it, or if that is missing, on any other."""
         if engine and engine not in ENGINES:
             raise InputError(f"--engine: {unknown('engine', engine, ENGINES)}")
@@ -71,44 +40,6 @@ class SavedModel:
         devices = hardware.of_kind(accelerator)
         count = (not ENGINES[engine].spreads_over_cores and devices[0].cores) or len(devices)
         return Runner(self, engine, find_python(python, Path.cwd()), accelerator, count)
-
-
-@dataclass(frozen=True)
-class Runner:
-    model: SavedModel
-    engine: str
-    python: str
-    accelerator: str
-    devices: int
-
-    def probabilities(self, images: Iterable[NDArray[np.uint8]]) -> NDArray[np.float32]:
-        """One row an image. The images go through a file, so that memory does not grow."""
-        model, count = self.model, 0
-        pixels, output = model.scratch / "pixels", model.scratch / "probabilities"
-        with pixels.open("wb") as stream:
-            for image in images:
-                stream.write(image.tobytes())
-                count += 1
-        if not count:
-            raise InputError("there is no readable image to run the model on.")
-        height, width, _ = model.form.shape
-        each = 32 if self.accelerator != "cpu" or height * width < 4096 else 2
-        devices = min(self.devices, count) if self.accelerator == "cpu" else self.devices
-        layout = Layout(self.accelerator, {"data": devices}, ["data"], each * devices)
-        arguments = {
-            "model": str(model.file),
-            "inputs": str(pixels),
-            "shape": model.form.shape,
-            "output": str(output),
-            "engine": self.engine,
-            "layout": asdict(layout),
-            "cache": str(model.workspace.state("compiled")),
-            "matmul_precision": model.card.get("matmul_precision"),
-        }
-        run_worker(
-            "predict", arguments, WorkerSpec(self.engine, self.accelerator, self.python, model.code)
-        )
-        return np.fromfile(output, np.float32).reshape(count, len(model.classes))
 
 
 @contextmanager

@@ -72,16 +72,19 @@ def _by_class(scores: Mapping[str, Any], step: int) -> Iterator[tuple[str, float
 
 def model_card(record: Record) -> dict[str, Any]:
     """What it takes to use a run's model: a logged model's metadata."""
-    data = record.trained_on
-    return {
-        "classes": data.classes,
-        "class_order": "Outputs are in the order of `classes`, which are sorted as text: 1, 10, 2.",
-        "image_shape": data.image_shape,
-        "resize": data.recipe.get("resize", "stretch"),
+    data, task = record.trained_on, record.text
+    order = "Outputs are in the order of `classes`, which are sorted as text: 1, 10, 2."
+    card: dict[str, Any] = {"classes": data.classes}
+    if data.classes:
+        card["class_order"] = order
+    if task:
+        card |= {"text": task.to_json(), "mask_rate": record.settings.mask_rate}
+    else:
+        card |= {"image_shape": data.image_shape, "resize": data.recipe.get("resize", "stretch")}
+    return card | {
         "recipe": data.recipe,
         "engine": record.settings.engine,
         "matmul_precision": record.settings.matmul_precision,
-        **({"text": record.text.to_json()} if record.text else {}),
         **({"module": record.module.to_json()} if record.module else {}),
     }
 

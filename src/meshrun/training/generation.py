@@ -1,6 +1,6 @@
 """Continue texts with a causal language model, a token at a time.
 
-The model always gets `context` places, with the latest tokens and then padding. So one compiled
+The model always gets rows of one length, with the latest tokens and then padding. So one compiled
 function serves every token, and each takes the same time.
 """
 
@@ -12,9 +12,9 @@ import numpy as np
 from keras import ops
 from numpy.typing import NDArray
 
-from meshrun import randomness
 from meshrun.engines.interface import Array, Batch, Engine, State
 from meshrun.formats.text_task import PADDING, TextTask
+from meshrun.models import sampling
 from meshrun.models.interface import Model
 from meshrun.sharding.plan import Layout, Plan
 from meshrun.training.scoring import Rows
@@ -29,6 +29,7 @@ class Generator:
     ) -> None:
         self._engine, self._spec, self._state, self._task = engine, layout.batch_spec, state, task
         self._ways = layout.ways(layout.batch_axes)
+        self._lengths = model.lengths or [task.context]
 
         def next_logits(trainable: list[Array], others: list[Array], batch: Batch) -> Array:
             logits = model.apply((trainable, others), [batch["tokens"]], None, training=False).value
@@ -45,24 +46,22 @@ class Generator:
         top_k: int | None = None,
     ) -> Iterator[list[int]]:
         """`count` times, the next token of each prompt. A `temperature` of 0 is greedy."""
-        texts, state = [list(prompt) for prompt in prompts], self._state
-        forward = self._engine.compile_forward(self._next_logits, state, self._batch(texts))
-        for place in range(count):
-            logits = forward(state.trainable, state.non_trainable, self._batch(texts))
-            # A published model may have spare outputs, which stand for no text.
-            logits = self._engine.fetch(logits)[: len(texts), : self._task.vocabulary]
-            tokens = sampled(logits, temperature, randomness.key(seed, "generate", place), top_k)
-            for text, token in zip(texts, tokens, strict=True):
-                text.append(token)
-            yield tokens
+        engine, state, task = self._engine, self._state, self._task
+        length = sampling.length_for(prompts, count, self._lengths)
+        example = self._batch(sampling.windows(prompts, length))
+        forward = engine.compile_forward(self._next_logits, state, example)
 
-    def _batch(self, texts: Sequence[Sequence[int]]) -> Batch:
-        shape = len(texts) + -len(texts) % self._ways, self._task.context
-        tokens, last = np.full(shape, PADDING, np.int32), np.zeros(shape, np.float32)
-        for row, text in enumerate(texts):
-            window = text[-shape[1] :]
-            tokens[row, : len(window)], last[row, len(window) - 1] = window, 1
-        fields: dict[str, NDArray[Any]] = {"tokens": tokens, "last": last}
+        def next_logits(rows: NDArray[np.int32]) -> NDArray[Any]:
+            logits = forward(state.trainable, state.non_trainable, self._batch(rows))
+            # A published model may have spare outputs, which stand for no text.
+            return engine.fetch(logits)[: len(rows), : task.vocabulary]
+
+        return sampling.continued(next_logits, prompts, length, count, temperature, seed, top_k)
+
+    def _batch(self, rows: NDArray[np.int32]) -> Batch:
+        tokens = np.pad(rows, [(0, -len(rows) % self._ways), (0, 0)])
+        last = np.arange(tokens.shape[1]) == sampling.last_places(tokens)[:, None]
+        fields: dict[str, NDArray[Any]] = {"tokens": tokens, "last": last.astype(np.float32)}
         return {name: self._engine.feed(x, self._spec) for name, x in fields.items()}
 
 
@@ -80,12 +79,3 @@ def samples(
     texts = [row[row != PADDING].tolist() for row in prompts]
     steps = Generator(engine, plan, model, state, task).continued(texts, count, _TEMPERATURE)
     return {"prompts": prompts, "continuations": np.array(list(steps), np.int32).T}
-
-
-def sampled(logits: NDArray[Any], temperature: float, key: int, top_k: int | None) -> list[int]:
-    """The largest logit under Gumbel's noise is a draw from the softmax."""
-    scores = logits.astype(np.float64)
-    if top_k and top_k < scores.shape[1]:
-        scores[scores < np.partition(scores, -top_k)[:, -top_k, None]] = -np.inf
-    uniform = randomness.uniform(key, np.arange(scores.size)).reshape(scores.shape)
-    return [int(token) for token in (scores - temperature * np.log(-np.log(uniform))).argmax(1)]

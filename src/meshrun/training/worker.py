@@ -152,19 +152,33 @@ def trace(cache: str, **request: Any) -> str | None:
     return file.name if file else None
 
 
-def predict(
-    model: str, inputs: str, shape: list[int], output: str, engine: str, **settings: Any
-) -> None:
+def predict(inputs: str, shape: list[int], output: str, model: str, **settings: Any) -> None:
     """Read a file of raw uint8 inputs, and write one of raw float32 outputs."""
-    layout, cache = Layout(**settings["layout"]), Path(settings["cache"], engine)
-    options = _options(cache, settings["matmul_precision"])
-    started = engines.start(engine, layout, options._replace(pytorch_axes=model.endswith(".npz")))
+    engine, layout = _started_for(model, **settings)
     from meshrun.training import evaluation
 
     rows = np.memmap(inputs, np.uint8, "r").reshape(-1, *shape)
     with Path(output).open("wb") as stream:
-        for batch in evaluation.saved_outputs(started, layout, Path(model), rows):
+        for batch in evaluation.saved_outputs(engine, layout, Path(model), rows):
             stream.write(batch.astype(np.float32).tobytes())
+
+
+def on_text(
+    action: str, given: dict[str, Any], text: dict[str, Any], model: str, **settings: Any
+) -> None:
+    """`action` is a method of `TextJobs`."""
+    engine, layout = _started_for(model, **settings)
+    from meshrun.training.text_jobs import TextJobs
+
+    getattr(TextJobs(engine, layout, Path(model), TextTask.from_json(text)), action)(**given)
+
+
+def _started_for(
+    model: str, engine: str, layout: dict[str, Any], cache: str, matmul_precision: str
+) -> tuple[Engine, Layout]:
+    options = _options(Path(cache, engine), matmul_precision)
+    options, mesh = options._replace(pytorch_axes=model.endswith(".npz")), Layout(**layout)
+    return engines.start(engine, mesh, options), mesh
 
 
 def _options(cache: Path, matmul_precision: str) -> Options:
@@ -172,7 +186,7 @@ def _options(cache: Path, matmul_precision: str) -> Options:
 
 
 _JOBS: dict[str, Callable[..., object]] = {
-    job.__name__: job for job in (describe, weights, trace, predict)
+    job.__name__: job for job in (describe, weights, trace, predict, on_text)
 }
 
 
