@@ -39,7 +39,7 @@ class WithAdapters:
         rest = (v for v in model.trainable if adapter_paths(v.path)[0] not in planned)
         self.trainable: Sequence[Variable] = [*rest, *self._adapters.values()]
         self.non_trainable: Sequence[Variable] = [*model.non_trainable, *self._adapted]
-        self.flops, self.lengths = 0, getattr(model, "lengths", ())
+        self.flops, self.lengths = 0, model.lengths
 
     def initial_value(self, variable: Variable, part: Part = ()) -> NDArray[Any]:
         """As in peft, A is uniform within 1 / sqrt(inputs), and B is 0."""

@@ -10,6 +10,8 @@ from typing import Any
 
 from meshrun.config.workspace import Workspace
 from meshrun.data.images import decoding
+from meshrun.data.text import encoding
+from meshrun.data.text.tokenizer import Tokenizer
 from meshrun.errors import InputError
 from meshrun.exports import manifest, modules
 from meshrun.files import remove, write_json
@@ -45,7 +47,11 @@ def _write(trained: SavedModel, folder: Path) -> None:
             copy = folder / "code" / source.relative_to(trained.code)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, copy)
-    shutil.copyfile(decoding.__file__, folder / "decoding.py")
+    if trained.tokenizer:
+        Tokenizer.load(trained.tokenizer).save(folder)  # which refuses a damaged one
+        shutil.copyfile(encoding.__file__, folder / "encoding.py")
+    elif not trained.text:
+        shutil.copyfile(decoding.__file__, folder / "decoding.py")
     write_json(folder / manifest.NAME, document)
 
 
