@@ -107,7 +107,7 @@ def batches(shell, result, size=8):
     import torch
 
     run, workspace = RunFolder(Path(result["run_dir"])), Workspace(shell.root)
-    data = PreparedData.open(shell.root / "data/notes")
+    data = PreparedData.open(shell.root / shell.json("prepare", "notes")["path"])
     task = run.read_record().text
     fields = {"tokens": tokens_of_run(run, data, workspace).rows("train", task.context)}
     fields |= {} if task.is_language_model else {"targets": data.labels("train")}
