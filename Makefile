@@ -11,7 +11,7 @@ INSTALLED := .venv/.installed$(ACCELERATOR)
 # tests/conftest.py puts the files in order.
 PYTEST := PATH="$$PATH:$(CURDIR)/.venv-minio/bin" .venv/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: help setup setup-all demo up test test-all test-full lint record-release verify bench bench-gpu bench-accuracy bench-engines bench-models bench-photos bench-regress bench-long bench-runs chaos
+.PHONY: help setup setup-all demo up test test-all test-full lint record-release verify bench bench-gpu bench-accuracy bench-engines bench-models bench-photos bench-text bench-regress bench-long bench-runs chaos
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-16s %s\n", $$1, $$2}'
@@ -88,6 +88,10 @@ bench-photos: setup-all  ## With PHOTOS=FOLDER: preparing, memory, one changed p
 	.venv/bin/python -m benchmarks.preparing "$(PHOTOS)"
 	.venv/bin/python -m benchmarks.pieces "$(PHOTOS)"
 	.venv/bin/python -m benchmarks.photos "$(PHOTOS)"
+
+bench-text: setup-all  ## With BANKING77=FOLDER: gpt's losses and speed, `tickets`, and the memory of preparing
+	@status=0; for part in shakespeare 'tickets $(BANKING77)' text_preparing; do \
+		.venv/bin/python -m benchmarks.$$part || status=1; done; exit $$status
 
 bench-regress: setup  ## How often `meshrun regress` is right, in 20 trials each (over an hour)
 	.venv/bin/python -m benchmarks.regress

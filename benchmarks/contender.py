@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -74,15 +75,16 @@ class Contender:
         return float((loop.logits(test.images).argmax(axis=1) == test.labels).mean())
 
 
-def main() -> None:
+def serve(make: Callable[[], object]) -> None:
+    """Answer each request with the method that it names."""
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # libraries print too
     refuse_others(os.environ["KERAS_BACKEND"], runs_own_code=False)
-    contender = Contender(*sys.argv[1:])
+    contender = make()
     for line in sys.stdin:
         ((name, argument),) = json.loads(line).items()
         print(json.dumps(getattr(contender, name)(argument)), file=answers, flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    serve(lambda: Contender(*sys.argv[1:]))

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,28 +58,26 @@ class Script:
         return float(self.ask(turn=seconds))
 
 
-@contextmanager
 def started(
     baseline: Baseline, workload: str, precision: str, env: Mapping[str, str]
+) -> AbstractContextManager[Script]:
+    arguments = [baseline.loop, workload, precision, *baseline.arguments]
+    return serving("benchmarks.contender", arguments, baseline.framework, env)
+
+
+@contextmanager
+def serving(
+    module: str, arguments: Sequence[str], framework: str, env: Mapping[str, str]
 ) -> Iterator[Script]:
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "benchmarks.contender",
-        baseline.loop,
-        workload,
-        precision,
-    ]
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(
-            [*command, *baseline.arguments],
+            [sys.executable, "-P", "-m", module, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
-            env=environment(baseline.framework, env),
+            env=environment(framework, env),
         ) as process,
     ):
         try:

@@ -17,7 +17,7 @@ from meshrun.config.experiment import Experiment
 from meshrun.launch.memory import MemoryPeak
 from meshrun.planning.text import tokenised
 
-FILES = {"one file": "corpus.txt", "JSON Lines": "corpus.jsonl"}
+FILES = {"one file": "corpus.txt", "JSON Lines": "corpus.jsonl", "CSV": "corpus.csv"}
 WORDS, TARGET = 30_000, 1.3
 
 
@@ -35,6 +35,7 @@ def documents() -> Iterator[str]:
 
 def write(root: Path, file: str, size: int) -> None:
     with (root / file).open("wb") as stream:
+        stream.write(b"text\n" * file.endswith(".csv"))
         for text in documents():
             line = json.dumps({"text": text}, ensure_ascii=False) if "json" in file else text
             stream.write(f"{line}\n".encode())

@@ -1,3 +1,5 @@
+import numpy as np
+
 from meshrun.models import transfer
 
 TRUNK = {"stem.weight": (3, 4), "stem.bias": (3,), "hidden.weight": (8, 3), "token": (1, 1, 8)}
@@ -18,3 +20,18 @@ def test_a_layer_is_taken_whole_or_not_at_all():
 
 def test_a_bias_of_the_same_name_is_nothing_in_common():
     assert transfer.taken(HEADS, {"head.bias": (3,), "other.weight": (3, 8)}) == []
+
+
+def test_embeddings_follow_their_tokens_and_a_new_token_gets_the_mean():
+    tokens = transfer.Vocabularies(ours=["a", "b", "c"], theirs=["c", "a"])
+    table = np.array([[1.0, 2, 3, 4], [5, 6, 7, 8]])
+    expected = [[5, 6, 7, 8], [3, 4, 5, 6], [1, 2, 3, 4]]
+    assert tokens.carried("embedding/embeddings", (3, 4), table).tolist() == expected
+    assert tokens.carried("logits/kernel", (4, 3), table.T).T.tolist() == expected
+    assert tokens.carried("dense/kernel", (2, 4), table) is table
+
+
+def test_a_layer_as_wide_as_two_vocabularies_is_not_reordered():
+    tokens = transfer.Vocabularies(ours=["a", "b"], theirs=["b", "a"])
+    assert tokens.axis("block_0_mlp_in/kernel", (2, 8), (2, 8)) is None
+    assert tokens.axis("embedding/embeddings", (2, 8), (2, 8)) == 0

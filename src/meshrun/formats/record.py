@@ -103,6 +103,7 @@ class Origin(Document):
     mlflow_run_id: str | None
     model_sha256: str
     classes: list[str]
+    tokenizer_sha256: str | None = None
     fresh: Sequence[str] = ()  # the run's variables that were not taken from it
     unused: Sequence[str] = ()  # its variables that the run does not have
 

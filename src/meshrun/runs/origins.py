@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from meshrun.cache_files import read_cached_json, write_cached_json
+from meshrun.data.text.tokenizer import Tokenizer
 from meshrun.errors import InputError, some
 from meshrun.files import atomic, sha256_of
 from meshrun.formats.record import Origin, Record
@@ -25,6 +27,7 @@ from meshrun.tracking.failures import NotFoundError
 from meshrun.tracking.store import Store
 
 _MOST_NAMED = 12
+_FORMAT = 1  # of the cached list of an origin's tokens
 
 
 def origin_of(job: Job) -> Origin | None:
@@ -48,22 +51,48 @@ def with_origin(record: Record, job: Job, plan: Plan) -> Record:
     return replace(record, origin=origin, experiment=experiment)
 
 
-def write_initial(folder: RunFolder, origin: Origin, job: Job) -> None:
+def write_initial(folder: RunFolder, origin: Origin, job: Job, plan: Plan) -> None:
     """The run keeps its own copy, so that it can be resumed whatever becomes of its origin."""
     if not (job.resumes and is_whole(folder.initial)):
         with np.load(_weights(job, origin)) as stored, atomic(folder.initial) as draft:
             left = {*origin.fresh, *origin.unused}
             paths = (path for path in stored if path not in left)
-            write_npz(draft, ((path, stored[path]) for path in paths))
+            values = ((path, stored[path]) for path in paths)
+            if tokens := _vocabularies(job, origin):
+                ours = _shapes(job, plan)
+                values = ((path, tokens.carried(path, ours[path], x)) for path, x in values)
+            write_npz(draft, values)
+
+
+def _shapes(job: Job, plan: Plan) -> dict[str, list[int]]:
+    shapes = {v.path: v.shape for v in plan.variables}
+    if module := traced_module(job):
+        file = ModuleFile(module)
+        shapes |= {p: list(file.tensors[p].shape) for p in _state(file) if p not in shapes}
+    return shapes
+
+
+def _vocabularies(job: Job, origin: Origin) -> transfer.Vocabularies | None:
+    """Where the two models have different tokenizers."""
+    ours = job.text.tokenizer if job.text else None
+    if not ours or origin.tokenizer_sha256 in (None, ours.sha256):
+        return None
+    file = _cached(job, origin.model_sha256).with_suffix(".json")
+    if not read_cached_json(file, _FORMAT):
+        _fetched(job, origin.reference)
+    theirs = (read_cached_json(file, _FORMAT) or {})["tokens"]
+    return transfer.Vocabularies(ours.tokens(), theirs)
 
 
 def _matched(origin: Origin, job: Job, record: Record, plan: Plan) -> Origin:
     with np.load(_weights(job, origin)) as stored:
         theirs = {path: stored[path].shape for path in stored}
-    ours, classes = {v.path: v.shape for v in plan.variables}, record.trained_on.classes
-    if module := traced_module(job):
-        file = ModuleFile(module)
-        ours |= {path: list(file.tensors[path].shape) for path in _state(file) if path not in ours}
+    ours, classes, carried = _shapes(job, plan), record.trained_on.classes, list[str]()
+    if tokens := _vocabularies(job, origin):
+        carried = [
+            p for p in ours if p in theirs and tokens.axis(p, ours[p], theirs[p]) is not None
+        ]
+        theirs |= {path: tuple(ours[path]) for path in carried}
     other_classes = classes != origin.classes
     head = transfer.head_of(ours, len(classes), 0 if record.module else -1) if other_classes else ()
     paths = transfer.taken({path: x for path, x in ours.items() if path not in head}, theirs)
@@ -76,6 +105,12 @@ def _matched(origin: Origin, job: Job, record: Record, plan: Plan) -> Origin:
     fresh, unused = [p for p in ours if p not in paths], [p for p in theirs if p not in ours]
     log.info("Starting from %s: %d of %d variables.", origin.name, len(paths), len(ours))
     log.info("  Taken: %s", _named(paths))
+    if tokens and carried:
+        log.info("  Its tokenizer differs. The embeddings of %d tokens are taken.", tokens.shared)
+    elif tokens:
+        log.warning(
+            "%s had another tokenizer, so its embeddings stand for other tokens.", origin.name
+        )
     if fresh:
         why = ", since the classes differ" * (other_classes and set(fresh) <= set(head))
         log.info("  Starting afresh%s: %s", why, _named(fresh))
@@ -111,6 +146,9 @@ def _fetched(job: Job, reference: str) -> Origin:
             if not is_whole(file := _cached(job, digest)):
                 with atomic(file) as draft:
                     _extract(model, run, job, draft)
+            if model.tokenizer:
+                listed = {"version": _FORMAT, "tokens": Tokenizer.load(model.tokenizer).tokens()}
+                write_cached_json(file.with_suffix(".json"), listed)
             return Origin(
                 reference=model.mlflow_run_id or str(model.run_dir or reference),
                 name=model.run_name or reference,
@@ -118,6 +156,7 @@ def _fetched(job: Job, reference: str) -> Origin:
                 mlflow_run_id=model.mlflow_run_id,
                 model_sha256=digest,
                 classes=model.classes,
+                tokenizer_sha256=model.text.tokenizer_sha256 if model.text else None,
             )
     except InputError as error:
         with job.blame():

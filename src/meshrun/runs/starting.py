@@ -65,7 +65,7 @@ def open_run(
         if not finished:
             with beginning(folder):
                 if record.origin:
-                    origins.write_initial(folder, record.origin, job)
+                    origins.write_initial(folder, record.origin, job, plan)
                 if job.text and job.text.tokenizer and not job.resumes:
                     job.text.tokenizer.save(folder.tokenizer)
                 _write(folder, record, plan, code)
