@@ -71,10 +71,11 @@ def rollback(experiment: Experiment, as_json: Json = False) -> None:
     data = ", or its change to the data is undone or much data is added" * (
         "data" in result["barred"]
     )
+    recipe = f"parameters{', tokenizer' * ('tokenizer' in result['barred'])} or code"
     text = (
         "Version {champion_version} is the champion of {experiment} again, in place of version "
         "{rolled_back_version}.\n".format_map(result)
-        + f"Nothing is promoted until that version's parameters or code are changed{data}."
+        + f"Nothing is promoted until that version's {recipe} are changed{data}."
     )
     show(result, text, as_json=as_json)
 

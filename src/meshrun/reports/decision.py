@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from meshrun.errors import some
-from meshrun.progress import aligned
+from meshrun.progress import aligned, size
 
 Decision = Mapping[str, Any]
 Block = str | list[list[str]]  # a paragraph, or a table
@@ -14,6 +14,7 @@ _NAMES = {
     "data": "the data",
     "parameters": "the parameters",
     "code": "the model's code",
+    "tokenizer": "the tokenizer",
     "gate": "the gate's settings",
 }
 _MOST_KEYS = 20
@@ -40,7 +41,9 @@ def _sections(decision: Decision) -> Iterator[tuple[str, list[Block]]]:
     if decision["decision"] == "unchanged":
         return
     yield "What changed", list(_changes(decision))
-    if decision["scores"]["examples"]:
+    if "unit" in decision["scores"]:
+        yield "Scores", list(_losses(decision))
+    elif decision["scores"]["examples"]:
         yield "Scores", list(_scores(decision))
     rows = [
         [check["name"], "passed" if check["passed"] else "FAILED", check["finding"]]
@@ -51,12 +54,8 @@ def _sections(decision: Decision) -> Iterator[tuple[str, list[Block]]]:
 
 def _changes(decision: Decision) -> Iterator[Block]:
     data, version = decision["data"], decision["compared_with"]
-    yield f"The data has {data['examples']:,} examples in {data['classes']:,} classes." + (
-        f" Since version {version}: {data['added']:,} added, {data['removed']:,} removed, "
-        f"{data['relabelled']:,} relabelled."
-        if version
-        else " There was no champion to compare with."
-    )
+    sentences = list((_about_text if "unit" in data else _about_examples)(data, version))
+    yield " ".join(sentences + ["There was no champion to compare with."] * (not version))
     for key, label in [("new_classes", "New classes"), ("lost_classes", "Classes that are gone")]:
         if data.get(key):
             yield f"{label}: {some(data[key], 10)}."
@@ -68,19 +67,79 @@ def _changes(decision: Decision) -> Iterator[Block]:
         yield f"It was trained from the commit {decision['revision']}."
 
 
+def _about_examples(data: Mapping[str, Any], version: int | None) -> Iterator[str]:
+    yield f"The data has {data['examples']:,} examples in {data['classes']:,} classes."
+    if "added" in data:
+        yield (
+            f"Since version {version}: {data['added']:,} added, {data['removed']:,} removed, "
+            f"{data['relabelled']:,} relabelled."
+        )
+
+
+def _about_text(data: Mapping[str, Any], version: int | None) -> Iterator[str]:
+    amount, count = _amount(data["size"], data), data["documents"]
+    text = f"has {amount} in {count:,} different documents" if count else f"is one text of {amount}"
+    if "size_before" in data:
+        text += f", and that of version {version} had {_amount(data['size_before'], data)}"
+    yield f"The data {text}."
+    if "added" in data:
+        yield f"Documents since then: {data['added']:,} added, {data['removed']:,} removed."
+    if data.get("share_new") or data.get("share_gone"):
+        new, gone = (
+            "under 1%" if 0 < share < 0.01 else f"about {share:.0%}" if share else "none"
+            for share in (data["share_new"], data["share_gone"])
+        )
+        yield f"Of today's text {new} is new, and of that version's {gone} is gone."
+
+
+def _amount(count: int, data: Mapping[str, Any]) -> str:
+    return size(count) if data["unit"] == "byte" else f"{count:,} token{'s' * (count != 1)}"
+
+
+def _roles(decision: Decision) -> dict[str, str]:
+    champion = f"champion (version {decision['compared_with']})"
+    return {"challenger": "challenger", "champion": champion}
+
+
+def _losses(decision: Decision) -> Iterator[Block]:
+    scores, data, left_out = decision["scores"], decision["data"], decision["left_out"]
+    unseen = "neither has" if decision["compared_with"] else "it has not"
+    more = f"; {_amount(left_out, data)} more were trained on or repeated, and are left out"
+    yield (
+        f"On {'a sample of ' * (scores['of'] == 'sample')}{_amount(scores['size'], data)} of "
+        f"validation text that {unseen} trained on, in {scores['examples']:,} "
+        f"piece{'s' * (scores['examples'] != 1)}{more * bool(left_out)}."
+    )
+    roles = _roles(decision) | {"guessing": "guessing by how common each token is"}
+    rows = [
+        [name, f"{scores[role]:.3f}", "{:.3f} to {:.3f}".format(*scores[f"{role}_interval"])]
+        for role, name in roles.items()
+        if role in scores
+    ]
+    if rows:
+        yield [["model", f"loss, {scores['unit']}", "95% interval"], *rows]
+    for role in _roles(decision):
+        if lost := scores.get(f"{role}_lost"):
+            yield (
+                f"The {role}'s vocabulary cannot represent {_amount(lost, data)} of that text, "
+                "which its loss includes at the cost of storing it as it is."
+            )
+    if "gain_needed" in scores:
+        yield (
+            "The smallest fall in the loss that these pieces could show at "
+            f"{100 * decision['confidence']:g}% confidence is {100 * scores['gain_needed']:.2g}%."
+        )
+
+
 def _scores(decision: Decision) -> Iterator[Block]:
     scores, left_out = decision["scores"], decision["left_out"]
     unseen = "neither has" if "champion" in scores else "it has not"
     yield f"On {scores['examples']:,} validation examples that {unseen} trained on" + (
         f"; {left_out:,} more were trained on or repeated, and are left out." if left_out else "."
     )
-    roles = {
-        "challenger": "challenger",
-        "champion": f"champion (version {decision['compared_with']})",
-    }
     rows = [
         [name, f"{scores[role]:.2%}", "{:.2%} to {:.2%}".format(*scores[f"{role}_interval"])]
-        for role, name in roles.items()
+        for role, name in _roles(decision).items()
         if role in scores
     ]
     guessing = ["guessing the commonest class", f"{scores['guessing']:.2%}", ""]
@@ -113,8 +172,18 @@ def _render(
     parts = []
     for title, blocks in _sections(decision):
         parts += [heading(title)] * bool(title)
-        parts += [paragraph(block) if isinstance(block, str) else table(block) for block in blocks]
+        parts += [
+            paragraph(_inert(block))
+            if isinstance(block, str)
+            else table([list(map(_inert, row)) for row in block])
+            for block in blocks
+        ]
     return "\n\n".join(parts)
+
+
+def _inert(text: str) -> str:
+    """A parameter or a file's name must not control a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 def as_text(decision: Decision) -> str:

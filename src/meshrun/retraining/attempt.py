@@ -6,7 +6,6 @@ from typing import Any
 
 from meshrun.config.retraining import Retrain
 from meshrun.data.images import example_index
-from meshrun.data.images.example_index import ExampleIndex
 from meshrun.data.sources.source import Profile
 from meshrun.errors import MeshrunError, TransientError
 from meshrun.files import atomic, remove, write_json
@@ -16,12 +15,15 @@ from meshrun.planning.detection import detect_hardware
 from meshrun.planning.job import Job
 from meshrun.progress import log
 from meshrun.reports import decision as decision_report
-from meshrun.retraining import changes, gate, pruning
-from meshrun.retraining.champion import compare_models, open_champion
+from meshrun.retraining import changes, pruning
+from meshrun.retraining.champion import open_champion
+from meshrun.retraining.comparison import compare
+from meshrun.retraining.indexes import index_of
 from meshrun.retraining.rollback import check_rollbacks
 from meshrun.retraining.webhook import Webhook
 from meshrun.runs.locking import claim
 from meshrun.runs.result import write_result
+from meshrun.runs.saved_model import open_saved_model
 from meshrun.runs.starting import open_run
 from meshrun.tracking.registry import Registry, Version
 from meshrun.tracking.store import Store, patiently
@@ -63,11 +65,12 @@ class Retraining:
         last = registry.last_decision()
         self._recover(last)
         data = prepare(job.dataset, strict=True)
-        if job.dataset.source.may_change and "contents" not in data.origin:
+        is_own_photos = data.kind == "images" and job.dataset.source.may_change
+        if is_own_photos and "contents" not in data.origin:
             data = prepare(job.dataset, force=True)
         self._prepared = data
         self._inputs = changes.inputs_of(job, data, self._settings)
-        self._changed = [k for k, v in self._inputs.items() if last and last["inputs"][k] != v]
+        self._changed = changes.between(last["inputs"], self._inputs) if last else []
         champion = registry.champion()
         afresh = last is None or (last["has_champion"] and not champion)  # a user has deleted it
         if last is None or afresh or self._changed or self._force:
@@ -112,8 +115,8 @@ class Retraining:
         workspace = self._job.workspace
         self._data = data = self._stack.enter_context(pinned(workspace, self._prepared))
         self._job = job = self._job.knowing(Profile.of(data))
-        self._examples = ExampleIndex.of(data)
         planned = plan_training(self._with_its_start(job), detect_hardware(), data)
+        self._examples = index_of(data, job.config.objective)
         # The code may have been edited since `is_due`, and what the run trains with counts.
         self._inputs = changes.inputs_of(job, data, self._settings)
         with open_run(planned, data, tags=self._tags, on_tracked=self._on_tracked) as run:
@@ -186,26 +189,23 @@ class Retraining:
     def _judge(self, version: Version | None) -> dict[str, Any]:
         job, settings, registry = self._job, self._settings, self._registry
         opened = open_champion(job, self._data, registry, version) if version else nullcontext()
-        with opened as champion:
-            answers = compare_models(job, self._data, self._examples, self._folder, champion)
-        earlier = (champion.examples, champion.accepted) if champion else (None, None)
-        data = changes.in_data(self._examples, *earlier)
+        with opened as champion, open_saved_model(self._folder.path, job.workspace) as ours:
+            found = compare(job, self._data, ours, self._examples, champion, self._accept_labels)
         checks = list(
             check_rollbacks(registry, self._inputs, self._trained.weights_sha256, self._examples)
         )
-        if champion:
-            checks += gate.check_labels(data, settings, accepted=self._accept_labels)
-        checks += gate.check_answers(answers, settings)
+        checks += found.checks
         failed = [check for check in checks if not check.passed]
         decisive = "paired test" if champion else "guessing"
         reason = (failed or [check for check in checks if check.name == decisive])[0].finding
         record = self._delivery.record
         return self._document("rejected" if failed else "promoted", reason, version) | {
             "compared_with": version and version.number,
-            "data": data,
+            "objective": job.config.objective,
+            "data": found.data,
             "recipe": changes.in_recipe(record, champion.record) if champion else {},
-            "scores": gate.scores(answers, settings.confidence),
-            "left_out": len(self._examples.rows("validation")) - len(answers.truth),
+            "scores": found.scores,
+            "left_out": found.left_out,
             "confidence": settings.confidence,
             "checks": [check._asdict() for check in checks],
             "result": self._trained.to_json(),

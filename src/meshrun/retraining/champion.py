@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,9 +21,12 @@ from meshrun.errors import InputError, TransientError
 from meshrun.formats.prepared import PreparedData
 from meshrun.formats.record import Record
 from meshrun.formats.run_folder import RunFolder
+from meshrun.formats.text_task import CLASSIFICATION
 from meshrun.launch.environment import find_python
 from meshrun.planning.job import Job
 from meshrun.retraining.gate import Answers
+from meshrun.retraining.indexes import Index, index_of, read_index
+from meshrun.runs.runner import Runner
 from meshrun.runs.saved_model import SavedModel, open_saved_model
 from meshrun.tracking.failures import StoreError
 from meshrun.tracking.registry import ALIAS, Registry, Version
@@ -36,15 +38,15 @@ from meshrun.versioning.datasets import prepare
 class Champion:
     model: SavedModel
     record: Record
-    examples: ExampleIndex
-    accepted: ExampleIndex | None  # those of a later attempt, whose labels the user has accepted
+    examples: Index
+    accepted: Index | None  # those of a later attempt, whose labels the user has accepted
 
 
-def examples_of(store: Store, run_id: str) -> ExampleIndex:
+def examples_of(store: Store, run_id: str) -> Index:
     """The examples that a retraining's run recorded, from MLflow."""
     with tempfile.TemporaryDirectory(prefix="meshrun-") as scratch:
         file = store.download(f"runs:/{run_id}/{example_index.FILE}", Path(scratch))
-        return ExampleIndex.read(file)
+        return read_index(file)
 
 
 @contextmanager
@@ -77,49 +79,64 @@ def open_champion(
         yield champion
 
 
-def _from_dvc(job: Job, data: PreparedData, record: Record, run_id: str) -> ExampleIndex:
+def _from_dvc(job: Job, data: PreparedData, record: Record, run_id: str) -> Index:
     """A model that a user registered from an ordinary run has no index, so rebuild it."""
     if record.trained_on.fingerprint != data.fingerprint:
         source = Stored(source="dvc", hash=record.trained_on.dvc_hash)
         data = prepare(Dataset(job.workspace, f"restored-{run_id[:8]}", source, []))
-        if data.origin and "contents" not in data.origin:
+        if data.kind == "images" and data.origin and "contents" not in data.origin:
             raise InputError("its data does not say which photos it was made from.")
-    return ExampleIndex.of(data)
+    return index_of(data, record.text.objective if record.text else CLASSIFICATION)
 
 
 def compare_models(
-    job: Job, data: PreparedData, examples: ExampleIndex, run: RunFolder, champion: Champion | None
+    job: Job,
+    data: PreparedData,
+    examples: ExampleIndex,
+    challenger: SavedModel,
+    champion: Champion | None,
 ) -> Answers:
-    rows = examples.unseen(*[champion.examples] if champion else [])
-    validation, classes = data.split("validation"), np.array(data.classes)
-    truth = classes[validation.labels[rows]]
+    """Of two classifiers that take the same kind of input."""
+    earlier = champion and champion.examples
+    rows = examples.unseen(*[earlier] if isinstance(earlier, ExampleIndex) else [])
+    labels, classes = data.labels("validation")[rows], np.array(data.classes)
+    truth = classes[labels]
     if not len(rows):
         return Answers(truth, truth)
-    with open_saved_model(run.path, job.workspace) as challenger:
-        ours = _probabilities(job, challenger, (validation.images[row] for row in rows))
+    ours = _probabilities(runner_of(job, challenger), data, rows)
     predicted = classes[ours.argmax(axis=1)]
     if champion is None:
         return Answers(truth, predicted)
     model = champion.model
-    if model.form == challenger.form:
-        theirs = _probabilities(job, model, (validation.images[row] for row in rows))
+    if model.text or model.form == challenger.form:
+        theirs = _probabilities(runner_of(job, model), data, rows)
     else:
         pictures = examples.pictures[examples.rows("validation")][rows].tolist()
         with _in_form(job.dataset, data, rows, pictures, model.form) as reshaped:
-            theirs = _probabilities(job, model, reshaped)
+            theirs = runner_of(job, model).probabilities(reshaped)
     old = np.isin(classes, model.classes)
     restricted = None if old.all() else classes[np.where(old, ours, -1).argmax(axis=1)]
     baseline = np.array(model.classes)[theirs.argmax(axis=1)]
-    return Answers(truth, predicted, baseline, restricted, old[validation.labels[rows]])
+    return Answers(truth, predicted, baseline, restricted, old[labels])
 
 
-def _probabilities(job: Job, model: SavedModel, images: Iterator[Any]) -> NDArray[np.float32]:
+def _probabilities(
+    runner: Runner, data: PreparedData, rows: NDArray[np.intp]
+) -> NDArray[np.float32]:
+    if data.kind == "images":
+        images = data.split("validation").images
+        return runner.probabilities(images[row] for row in rows)
+    texts = data.texts("validation")
+    return runner.probabilities_of_texts(texts[row] for row in rows)
+
+
+def runner_of(job: Job, model: SavedModel) -> Runner:
     """Both models run on the engine and accelerator that the experiment has now."""
     config = job.config
     engine = None if config.engine == AUTO else config.engine  # None: the one that trained it
     python = config.python_for(engine or model.card.get("engine", "jax"))
     python = python and find_python(python, job.workspace.home)
-    return model.runner(engine, python, config.accelerator).probabilities(images)
+    return model.runner(engine, python, config.accelerator)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What a model is made from, and how that differs from the champion's."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,17 +8,21 @@ import numpy as np
 
 from meshrun.config.retraining import Retrain
 from meshrun.data.images.example_index import ExampleIndex
+from meshrun.data.images.examples import SPLITS
+from meshrun.data.text.tokenizer import BYTES, CHARACTERS
 from meshrun.files import json_sha256
 from meshrun.formats.prepared import PreparedData
 from meshrun.formats.record import Record
+from meshrun.formats.text_task import CLASSIFICATION
 from meshrun.models import code
 from meshrun.planning.job import Job
 from meshrun.planning.pretrained import weights_digest
+from meshrun.planning.text_models import TextModel, local, named_tokenizer
 from meshrun.runs.origins import origin_of
 from meshrun.tracking.registry import ALIAS
 
 Inputs = dict[str, str]
-RECIPE = ("parameters", "code")
+RECIPE = ("parameters", "code", "tokenizer")  # the last is an input only if it is in local files
 
 
 def inputs_of(job: Job, data: PreparedData, settings: Retrain) -> Inputs:
@@ -33,7 +38,42 @@ def inputs_of(job: Job, data: PreparedData, settings: Retrain) -> Inputs:
         inputs["code"] = [inputs["code"], origin.model_sha256]
     if settings.from_champion:
         inputs["parameters"] = [inputs["parameters"], "from_champion"]
-    return {"data": data.fingerprint[:16]} | {k: json_sha256(v)[:16] for k, v in inputs.items()}
+    if data.kind != "images" and (tokenizer := _local_tokenizer(job)):
+        inputs["tokenizer"] = tokenizer
+    content = _content(data, labelled=job.config.objective == CLASSIFICATION)
+    return {"data": content[:16]} | {k: json_sha256(v)[:16] for k, v in inputs.items()}
+
+
+def between(before: Inputs, now: Inputs) -> list[str]:
+    """The inputs that differ."""
+    return [key for key in now | before if before.get(key) != now.get(key)]
+
+
+def _content(data: PreparedData, *, labelled: bool) -> str:
+    """Documents keep the order of their files and rows, and a new order is no change."""
+    if data.kind != "text" or data.is_one_text:
+        return data.fingerprint
+    labelled = labelled and bool(data.classes)
+    splits = []
+    for split in SPLITS:
+        columns = [data.texts(split).digests(), *([data.labels(split)] if labelled else [])]
+        order = np.lexsort(columns)
+        splits.append([hashlib.sha256(column[order].tobytes()).hexdigest() for column in columns])
+    return json_sha256([splits, labelled and data.classes])
+
+
+def _local_tokenizer(job: Job) -> str | None:
+    """Its hash. That of `characters` follows the data, and the Hub is not watched."""
+    name, model, workspace = job.config.tokenizer, job.config.model, job.workspace
+    is_models_own = model["name"] == "transformers" and name in (None, model["id"])
+    place = model["id"] if is_models_own else name
+    if name in (CHARACTERS, BYTES) or not (place and local(place, workspace)):
+        return None
+    with job.blame():
+        if not is_models_own:
+            return named_tokenizer(place, workspace).sha256
+        own = TextModel.of(model, workspace).tokenizer(workspace)
+    return own.sha256 if own else None
 
 
 def wants_champion(job: Job, settings: Retrain) -> bool:
@@ -71,6 +111,7 @@ def in_recipe(now: Record, champion: Record) -> dict[str, Sequence[Any]]:
         record.parameters()
         | {file: digest[:8] for file, digest in record.code.items()}
         | {"pretrained weights": (record.pretrained_sha256 or "")[:8]}
+        | {"tokenizer's hash": ((record.text and record.text.tokenizer_sha256) or "")[:8]}
         for record in (champion, now)
     )
     return {

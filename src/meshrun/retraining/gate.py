@@ -12,7 +12,7 @@ from meshrun.errors import some
 from meshrun.objectives.classification import paired_score
 from meshrun.statistics.accuracy import Paired, at_least, wilson
 
-_OVER_GUESSING = 0.99  # the least confidence required that a model beats guessing
+OVER_GUESSING = 0.99  # the least confidence required that a model beats guessing
 Names = NDArray[np.str_]
 
 
@@ -58,7 +58,7 @@ def check_answers(answers: Answers, settings: Retrain) -> list[Check]:
     if not len(answers.truth):
         finding = "Every validation example has been trained on. Add examples, or raise validation."
         return [Check("examples", False, finding)]
-    checks = [_beats_guessing(answers, max(_OVER_GUESSING, settings.confidence))]
+    checks = [_beats_guessing(answers, max(OVER_GUESSING, settings.confidence))]
     if answers.champion is not None:
         checks += [_beats_champion(answers, settings), _keeps_classes(answers, settings)]
         checks += _no_worse_on_old_classes(answers, settings)
@@ -94,7 +94,7 @@ def _beats_guessing(answers: Answers, confidence: float) -> Check:
     passed = p <= 1 - confidence
     finding = (
         f"Its {right / count:.1%} on {count:,} examples is {'' if passed else 'not '}clearly above "
-        f"the {chance:.1%} of guessing the commonest class {_significance(p, confidence)}."
+        f"the {chance:.1%} of guessing the commonest class {significance(p, confidence)}."
     )
     return Check("guessing", passed, finding)
 
@@ -110,7 +110,7 @@ def _beats_champion(answers: Answers, settings: Retrain) -> Check:
     finding = (
         f"It is {'' if passed else 'not '}shown to be {claim}: it alone is right on "
         f"{paired.wins:,} of {paired.examples:,} examples, and the champion alone on "
-        f"{paired.losses:,} {_significance(p, settings.confidence)}."
+        f"{paired.losses:,} {significance(p, settings.confidence)}."
     )
     return Check("paired test", passed, finding)
 
@@ -151,6 +151,6 @@ def _no_worse_on_old_classes(answers: Answers, settings: Retrain) -> Iterator[Ch
     yield Check("old classes", not worse, finding)
 
 
-def _significance(p: float, confidence: float) -> str:
+def significance(p: float, confidence: float) -> str:
     shown = "p < 0.0001" if p < 1e-4 else f"p = {p:.2g}"
     return f"({shown}; {1 - confidence:.2g} or less is needed)"

@@ -1,17 +1,17 @@
 """`meshrun rollback`, and what keeps a retraining from undoing it."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from meshrun.config.params import Params, blame
 from meshrun.config.workspace import Workspace
-from meshrun.data.images.example_index import ExampleIndex
 from meshrun.errors import InputError, unknown
 from meshrun.progress import log
 from meshrun.retraining.champion import examples_of
-from meshrun.retraining.changes import RECIPE, Inputs
+from meshrun.retraining.changes import RECIPE, Inputs, between
 from meshrun.retraining.gate import Check
+from meshrun.retraining.indexes import Index, repeats
 from meshrun.tracking.failures import NotFoundError, StoreError
 from meshrun.tracking.registry import Registry, Version
 from meshrun.tracking.store import Store
@@ -71,17 +71,22 @@ def _barred(version: Version, before: Version | None) -> list[str]:
     If that version changed the parameters or the code, those are barred whatever the data.
     """
     ours, theirs = version.decision, before and before.decision
-    if ours and theirs and any(ours["inputs"][key] != theirs["inputs"][key] for key in RECIPE):
-        return list(RECIPE)
-    return ["data", *RECIPE]
+    recipe = [key for key in RECIPE if key != "tokenizer" or (ours and key in ours["inputs"])]
+    if ours and theirs and _differ(ours["inputs"], theirs["inputs"], RECIPE):
+        return recipe
+    return ["data", *recipe]
+
+
+def _differ(ours: Inputs, theirs: Inputs, keys: Sequence[str]) -> bool:
+    return any(key in keys for key in between(ours, theirs))
 
 
 def _nearly_repeats(
-    registry: Registry, version: Version, before: Version, inputs: Inputs, examples: ExampleIndex
+    registry: Registry, version: Version, before: Version, inputs: Inputs, examples: Index
 ) -> bool:
     """Data mostly grows, and a few more photos must not let a rolled-back bad batch through."""
     ours = version.decision
-    if not (ours and before.decision and all(ours["inputs"][k] == inputs[k] for k in RECIPE)):
+    if not (ours and before.decision) or _differ(ours["inputs"], inputs, RECIPE):
         return False
     try:
         theirs, earlier = (examples_of(registry.store, str(v.run_id)) for v in (version, before))
@@ -96,11 +101,11 @@ def _nearly_repeats(
             f"to version {before.number}: {error}\nTo go on without that check, delete that "
             f"version's tag {_TAG} in MLflow."
         ) from None
-    return examples.repeats(theirs, earlier, _GROWTH)
+    return repeats(examples, theirs, earlier, _GROWTH)
 
 
 def check_rollbacks(
-    registry: Registry, inputs: Inputs, weights: str, examples: ExampleIndex
+    registry: Registry, inputs: Inputs, weights: str, examples: Index
 ) -> Iterator[Check]:
     versions = {version.number: version for version in registry.versions()}
     champion = registry.champion()
@@ -109,7 +114,7 @@ def check_rollbacks(
             continue
         before = _predecessor(version, versions)
         barred, decision = _barred(version, before), version.decision
-        if decision and all(decision["inputs"][key] == inputs[key] for key in barred):
+        if decision and not _differ(decision["inputs"], inputs, barred):
             same = f"{', '.join(barred[:-1])} and {barred[-1]}"
         elif version.tags.get("weights_sha256") == weights:
             same = "weights"
