@@ -7,6 +7,7 @@ import pytest
 
 import meshrun
 from tests.retraining.texts import json_lines, prose
+from tests.workspaces import read
 
 pytestmark = pytest.mark.heavy
 
@@ -104,10 +105,11 @@ def test_masked_models_are_compared_only_under_the_same_masks(shell):
 
 
 @pytest.mark.full
-def test_the_flow_retrains_on_token_ids(shell):
+def test_the_flow_retrains_on_token_ids_from_the_champions_weights(shell):
     np.save(shell.root / "ids.npy", np.frombuffer(BOOK.encode(), np.uint8))
     assert retrain(shell, "ids")["decision"] == "promoted"
     np.save(shell.root / "ids.npy", np.frombuffer((BOOK + prose(1, 2000)).encode(), np.uint8))
-    result = shell.json("retrain", "ids", "--set", "steps=300")
+    result = shell.json("retrain", "ids", "--set", "retrain.from_champion=true")
+    assert read(Path(result["run_dir"], "run.json"))["origin"]["fresh"] == []
     assert (result["decision"], result["scores"]["unit"]) == ("promoted", "bits a token")
     assert (result["left_out"], result["changed"]) == (0, ["data", "parameters"])

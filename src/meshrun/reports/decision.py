@@ -86,7 +86,7 @@ def _about_text(data: Mapping[str, Any], version: int | None) -> Iterator[str]:
         yield f"Documents since then: {data['added']:,} added, {data['removed']:,} removed."
     if data.get("share_new") or data.get("share_gone"):
         new, gone = (
-            "under 1%" if 0 < share < 0.01 else f"about {share:.0%}" if share else "none"
+            f"about {share:.0%}" if share > 0.005 else "next to none"
             for share in (data["share_new"], data["share_gone"])
         )
         yield f"Of today's text {new} is new, and of that version's {gone} is gone."
