@@ -38,10 +38,12 @@ class Probe(Trainer):
         return np.where(value == 0, value, moved)  # a zero would gain a sign, and flip a ReLU
 
     def _before_training(self, state: State) -> None:
-        batch = self._fed(self._microbatch(1, 0, self._plan.accumulate))
+        count = self._plan.accumulate
+        batches = [self._fed(self._microbatch(1, number, count)) for number in range(count)]
         signatures = Signatures(self._model, self._objective.inputs, training=True)
-        forward = self._engine.compile_forward(signatures.forward, state, batch)
-        table = self._engine.fetch(forward(state.trainable, state.non_trainable, batch))
+        forward = self._engine.compile_forward(signatures.forward, state, batches[0])
+        tables = (forward(state.trainable, state.non_trainable, batch) for batch in batches)
+        table = np.concatenate(list(map(self._engine.fetch, tables)))
         for name, column in zip(signatures.layers, table[..., 0].T, strict=True):
             earlier = self._recorded.get(f"output:{name}", column[:0])  # a layer may be used twice
             self._recorded[f"output:{name}"] = np.concatenate([earlier, column])
