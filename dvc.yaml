@@ -1,6 +1,7 @@
 # Four stages for each experiment in params.yaml's list `repro`.
 stages:
-  # Notes the hashes of your photos, model code and `init_from`, which this file cannot look up.
+  # Notes the hashes of your data, model code, tokenizer and `init_from`, which this file cannot
+  # look up.
   watch:
     foreach: ${repro}
     do:

@@ -9,6 +9,12 @@ deployments:
       experiment: mnist
 
   - name: default
+    entrypoint: flows/train.py:train_text
+    description: The flow `train`, preset to the experiment `shakespeare`.
+    parameters:
+      experiment: shakespeare
+
+  - name: default
     entrypoint: flows/train.py:train
     description: Train and evaluate any experiment of params.yaml.
     parameters:

@@ -35,6 +35,7 @@ def train(
             job, data, hardware, plan, tags=steps.flow_tags(), on_tracked=steps.link_to_mlflow
         ) as run:
             steps.evaluate(steps.train(run, wait_for=[plan]))
+    steps.show_texts(run)
     return run.result
 
 
@@ -47,6 +48,20 @@ def train_mnist(
     Args:
         experiment: A name under `experiments` in params.yaml.
         overrides: Dotted keys of the experiment, such as {"optimizer.learning_rate": 0.01}.
+        resume: Go on with the newest unfinished run. A retry goes on with its own anyway.
+    """
+    return train.fn(experiment, overrides, resume=resume)
+
+
+@flow
+def train_text(
+    experiment: str = "shakespeare", overrides: dict[str, Any] = {}, resume: bool = False
+) -> dict[str, Any]:
+    """`train` under the name `train-text`.
+
+    Args:
+        experiment: A name under `experiments` in params.yaml, such as `tickets`.
+        overrides: Dotted keys of the experiment, such as {"steps": 500}.
         resume: Go on with the newest unfinished run. A retry goes on with its own anyway.
     """
     return train.fn(experiment, overrides, resume=resume)

@@ -1,10 +1,12 @@
 """Each task is one call to meshrun. DVC caches the data, so Prefect caches nothing."""
 
 import logging
+import textwrap
+from pathlib import Path
 from typing import Any
 
 from prefect import State, task
-from prefect.artifacts import create_link_artifact
+from prefect.artifacts import create_link_artifact, create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run
 
@@ -54,6 +56,15 @@ def train(run: meshrun.Run) -> meshrun.Run:
 @task(retries=1, retry_delay_seconds=2, retry_condition_fn=may_pass, cache_policy=NO_CACHE)
 def evaluate(run: meshrun.Run) -> float:
     return run.evaluate()
+
+
+def show_texts(run: meshrun.Run) -> None:
+    """Of a run on text: what it wrote, and what it got most wrong."""
+    for name in ("generated", "highest_losses", "mistakes"):
+        if (file := Path(run.result["run_dir"], f"{name}.txt")).exists():
+            # Indented, it is not read as Markdown.
+            text = textwrap.indent(file.read_text(encoding="utf-8"), "    ")
+            create_markdown_artifact(text, key=name.replace("_", "-"))
 
 
 def flow_tags() -> dict[str, str]:

@@ -6,6 +6,7 @@ import pytest
 import meshrun
 from meshrun.hardware.devices import Device
 from meshrun.hardware.machine import EngineSupport, Hardware
+from meshrun.planning.plans import with_profile
 from meshrun.studies import matrix
 
 CPU = Device("cpu", "CPU", 2**34, 2)
@@ -48,6 +49,23 @@ def test_the_matrix_has_every_plan_that_an_engine_has(cells):
     assert found["jax, 8 cpu, 2d"].plan.mesh == {"data": 2, "model": 4}
 
 
+@pytest.mark.heavy
+@pytest.mark.full
+def test_text_is_also_accumulated_and_gpt_split_as_its_variant_says(new_workspace):
+    shell = new_workspace(params=None)
+    (shell.root / "play.txt").write_text("to be or not to be\n" * 500)
+    shell.edit("{source: shakespeare}", "{source: text, path: play.txt}")
+    job = meshrun.load("shakespeare", ["model.layers=1"], meshrun.Workspace(shell.root))
+    job = with_profile(job)[0]
+    choice = matrix.Choice(engines=["jax", "torch"], devices=[1, 4])
+    found = matrix.cells(job.varied(matrix.forced(job, LAPTOP)), LAPTOP, choice)
+    plans = {cell.name: cell.plan for cell in found}
+    assert {plan.batch_size for plan in plans.values()} == {12}
+    assert [plans[f"torch, {n} cpu, accumulate"].accumulate for n in (1, 4)] == [2, 3]
+    assert plans["jax, 4 cpu, tensor-parallel"].mesh == {"data": 2, "model": 2}
+    assert "torch, 4 cpu, tensor-parallel" not in plans
+
+
 def test_every_cell_has_the_same_batch_optimizer_and_precision(cells):
     found = cells("mnist-tpu", overrides=["devices=2"])
     assert found[0].name == "tensorflow, 1 cpu, reference"
@@ -80,6 +98,7 @@ def test_what_cannot_run_is_shown_and_is_an_error_if_it_was_asked_for(cells):
     [
         ({"engines": ["tensorflow"], "plans": ["fsdp"]}, "jax and torch_xla can"),
         ({"devices": [5], "plans": ["data", "fsdp"]}, "cannot be split 5 ways"),
+        ({"plans": ["accumulate"]}, "accumulate is for text"),
         ({"devices": [1], "plans": ["fsdp"]}, "the only plan is data"),
     ],
 )

@@ -12,6 +12,7 @@ from meshrun.studies.sweeping import space
 from meshrun.studies.sweeping.lines import lines_for
 from meshrun.studies.sweeping.pruning import needed_scores
 from meshrun.studies.sweeping.sampling import next_settings
+from meshrun.studies.sweeping.scoring import monitoring
 from meshrun.studies.sweeping.space import Range
 from meshrun.studies.sweeping.trials import Trial
 
@@ -134,3 +135,24 @@ def test_the_page_draws_any_scores_and_keeps_text_as_text(tmp_path, monitor, sco
     text = page.read_text()
     assert text.count("<g><title>trial") == 3 * len(scores)
     assert "<b>" not in text and "<i>" not in text and "nan" not in text
+
+
+@pytest.mark.parametrize(
+    ("objective", "values", "expected"),
+    [
+        ("classification", {"tokenizer": ["bytes", "characters"]}, ("validation_loss", False)),
+        ("causal_lm", {"label_smoothing": [0, 0.1]}, ("validation_loss", False)),
+        ("causal_lm", {"context": [16, 32]}, ("validation_loss", True)),
+        ("causal_lm", {"packing": [True, False]}, None),
+        ("masked_lm", {"mask_rate": [0.1, 0.5]}, None),
+        ("masked_lm", {"tokenizer": ["bytes", "characters"]}, None),
+    ],
+)
+def test_trials_on_text_share_one_score_or_are_refused(bare, objective, values, expected):
+    job = meshrun.load("tiny", {"objective": objective, "model": "gpt"})
+    if expected is None:
+        with pytest.raises(meshrun.InputError, match=f"differ in {next(iter(values))}"):
+            monitoring(job, values)
+    else:
+        job, in_bits = monitoring(job, values)
+        assert (job.config.monitor, in_bits) == expected

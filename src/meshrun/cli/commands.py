@@ -126,19 +126,22 @@ def plan(
 ) -> None:
     """Resolve and draw an experiment's sharding plan. It needs no download and no devices."""
     from meshrun.planning import detection, job, plans
-    from meshrun.sharding.tiles import sketch
+    from meshrun.sharding.tiles import batch_name, sketch
+    from meshrun.versioning.datasets import quick_profile
 
     if picture and picture.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"--picture {picture}: end its name with .png, .svg or .pdf.")
     memory = parse_size(device_memory, "--device-memory") if device_memory else None
     loaded = job.load(experiment, overrides)
+    loaded = loaded.knowing(quick_profile(loaded.dataset))
     resolved, warnings = plans.preview(loaded, detection.detect_hardware(), memory)
+    batch = batch_name(bool(loaded.text), loaded.config.objective != "classification")
     if picture:
         from meshrun.reports.plan_picture import draw_plan
 
-        draw_plan(resolved, picture)
+        draw_plan(resolved, picture, batch)
     document = resolved.to_json() | {"warnings": warnings}
-    show(document, f"{resolved}\n\n{sketch(resolved)}", as_json=as_json)
+    show(document, f"{resolved}\n\n{sketch(resolved, batch)}", as_json=as_json)
     for warning in warnings:
         log.warning("%s", warning)
 

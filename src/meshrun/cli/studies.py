@@ -105,7 +105,7 @@ def verify(
     experiment: Experiment,
     engines: Engines = "",
     devices: Annotated[str, listed("N,M", " 1,2,4,8")] = "",
-    plans: Annotated[str, listed("A,B", " data,2d,fsdp,own")] = "",
+    plans: Annotated[str, listed("A,B", " data,2d,fsdp,tensor-parallel,accumulate,own")] = "",
     processes: Annotated[str, listed("N,M", " 1,2; with --devices or --plans, 1")] = "",
     overrides: Set = None,
     as_json: Json = False,
@@ -205,7 +205,10 @@ def report(
     csv: Annotated[Path | None, Option(metavar="FILE", help="Also write a table.")] = None,
     target: Annotated[
         float | None,
-        Option(metavar="SHARE", help="The accuracy to time; by default the best that all reach."),
+        Option(
+            metavar="SHARE",
+            help="The accuracy to time classifiers to; by default the best that all reach.",
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:

@@ -151,6 +151,7 @@ class Pruned(Event):
 class Measured(Event):
     kind = "measured"
     peak_memory_bytes: int
+    validation_bits_per_byte: float | None = None  # of a language model's kept validation
     warnings: list[str]
 
 

@@ -9,9 +9,6 @@ from meshrun.formats.document import FORMAT, Document
 from meshrun.formats.dotted import dotted
 from meshrun.formats.text_task import TextTask
 
-# Losses under different values of these keys cannot be compared.
-IN_THE_LOSS = ("label_smoothing", "class_weight", "objective", "tokenizer", "mask_rate")
-
 
 class Settings(Document):
     """The keys of an experiment that a run acts on, with every `auto` resolved."""
@@ -75,6 +72,7 @@ class DataRecord(Document):
     duplicates: list[Any]
     dvc_hash: str
     recipe: dict[str, Any]
+    kind: str | None = None  # text or tokens; None for images
 
 
 class HardwareRecord(Document):
@@ -158,6 +156,10 @@ class Record(Document):
     def trained_on(self) -> DataRecord:
         assert self.data, "only a training run has data"
         return self.data
+
+    @property
+    def is_language_model(self) -> bool:
+        return bool(self.text and self.text.is_language_model)
 
     @property
     def beginning(self) -> Beginning:

@@ -20,6 +20,7 @@ class Result(Document):
     kept_step: int | None = None
     validation_accuracy: float
     validation_loss: float | None  # None in a run that an earlier release trained
+    validation_bits_per_byte: float | None = None
     examples_per_second: float
     tokens_per_second: float | None = None  # of text, without padding
     flops_per_second: float

@@ -1,6 +1,6 @@
-"""Pictures by class: samples, counts, and precision and recall."""
+"""Reports by class: samples, counts, and precision and recall."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,16 @@ from meshrun.files import write_json
 from meshrun.formats.document import FORMAT
 from meshrun.formats.prepared import PreparedData
 from meshrun.reports.canvas import canvas, drawable
+from meshrun.reports.excerpts import shortened, write_excerpts
 
-DATA_REPORTS = ("samples.png", "class_counts.json", "class_counts.png")
+_COUNT_REPORTS = ("class_counts.json", "class_counts.png")
 SCORE_REPORTS = ("class_scores.json", "class_scores.png")
 _SAMPLES, _SIDE, _GAP = 8, 112, 4
-_MOST_SAMPLED, _MOST_BARS = 12, 30
+_MOST_SAMPLED, _MOST_BARS, _TEXTS = 12, 30, 3
 
 
-def report_data(data: PreparedData, folder: Path) -> None:
+def report_data(data: PreparedData, folder: Path) -> Sequence[str]:
+    """Returns the names of the files."""
     counts, classes = data.class_counts(), data.classes
     write_json(folder / "class_counts.json", {"version": FORMAT, "counts": counts})
     by_size = sorted(range(len(classes)), key=lambda at: counts["train"][classes[at]])
@@ -27,7 +29,10 @@ def report_data(data: PreparedData, folder: Path) -> None:
     bars = {split: [each[name] for name in drawn.values()] for split, each in counts.items()}
     title = f"Examples of {_part(len(drawn), len(classes))}"
     _draw_bars(bars, drawn, title, folder / "class_counts.png", shares=False)
+    if data.kind == "text":
+        return [*_write_samples(data, _spread(by_size, _MOST_SAMPLED), folder), *_COUNT_REPORTS]
     _draw_samples(data, _spread(by_size, _MOST_SAMPLED), folder / "samples.png")
+    return ["samples.png", *_COUNT_REPORTS]
 
 
 def report_scores(scores: Mapping[str, Any], folder: Path) -> None:
@@ -72,6 +77,16 @@ def _draw_bars(
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.spines[["top", "right"]].set_visible(False)
         figure.legend(loc="outside lower center", ncols=len(bars), frameon=False)
+
+
+def _write_samples(data: PreparedData, drawn: list[int], folder: Path) -> Sequence[str]:
+    texts, labels, classes = data.texts("train"), data.labels("train"), data.classes
+    chosen = [int(at) for label in drawn for at in np.flatnonzero(labels == label)[:_TEXTS]]
+    read = {at: shortened(texts[at]) for at in sorted(chosen)}  # each piece is then read once
+    samples = [{"index": at, "class": classes[labels[at]], "text": read[at]} for at in chosen]
+    title = f"Training texts of {_part(len(drawn), len(classes))}"
+    blocks = ((classes[labels[at]], read[at]) for at in chosen)
+    return write_excerpts(folder, "samples", {"samples": samples}, title, blocks)
 
 
 def _draw_samples(data: PreparedData, drawn: list[int], path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,10 @@ from meshrun.formats.document import FORMAT
 from meshrun.formats.events import Compiled, EpochEnded, Evaluated, Measured, StepEnded, Trained
 from meshrun.formats.prepared import PreparedData
 from meshrun.formats.run_folder import RunFolder
+from meshrun.formats.text_task import CAUSAL_LM
+from meshrun.formats.zipped import read_npz
 
-_POINTS, _MISTAKES, _CONFUSIONS, _THUMBNAIL = 100, 8, 5, 96
+_POINTS, _MISTAKES, _CONFUSIONS, _THUMBNAIL, _SAMPLES = 100, 8, 5, 96, 6
 
 
 def read_digest(folder: RunFolder) -> dict[str, Any]:
@@ -28,7 +31,8 @@ def make_digest(
     folder: RunFolder, data: PreparedData | None = None, evaluated: Evaluated | None = None
 ) -> dict[str, Any]:
     """Mistakes have thumbnails only with `data`. `evaluated` is an event not yet in the log."""
-    record, trained = folder.read_record().to_json(), folder.events.last(Trained)
+    typed, trained = folder.read_record(), folder.events.last(Trained)
+    record, task = typed.to_json(), typed.text
     figures: dict[str, Any] = {}
     total = trained.steps if trained else 1
     points = min(_POINTS, total)
@@ -41,6 +45,7 @@ def make_digest(
             sums[point] = [a + b for a, b in zip(sums[point], terms, strict=True)]
         elif isinstance(event, EpochEnded):
             epochs.append([event.time - began, event.scores["validation_accuracy"], event.epoch])
+            epochs[-1] += [event.scores["validation_loss"], event.step] if task else []
         elif isinstance(event, Compiled | Trained | Measured | Evaluated):
             figures |= event.to_json()
             if isinstance(event, Compiled):  # the time for which a run was stopped does not count
@@ -48,20 +53,58 @@ def make_digest(
     figures |= evaluated.to_json() if evaluated else {}
     if "test_accuracy" not in figures:
         raise InputError(f"{folder.path} has not been trained and evaluated to the end.")
-    cells = read_json(folder.path / "confusion_matrix.json", FORMAT)["cells"]
-    confusions = [cell for cell in cells if cell["actual"] != cell["predicted"]]
-    mistakes = read_json(folder.path / "mistakes.json", FORMAT)["mistakes"][:_MISTAKES]
-    if data:
-        for mistake in mistakes:
-            mistake["picture"] = _thumbnail(data.split("test").images[mistake["index"]])
+    if task and task.is_language_model:
+        examples = _of_language_model(folder, task.objective)
+    else:
+        examples = _of_classifier(folder, None if task else data)
+    if task:
+        samples = _listed(folder, "samples", "samples")
+        examples["samples"] = samples[:: math.ceil(len(samples) / _SAMPLES)]
+    kept = ("splits", "fingerprint", "recipe", *["kind"] * bool(task))
     return {
         "version": FORMAT,
-        "record": record
-        | {"data": {k: record["data"][k] for k in ("splits", "fingerprint", "recipe")}},
+        "record": record | {"data": {key: record["data"].get(key) for key in kept}},
         "plan": folder.read_plan().to_json(),
         "figures": {k: v for k, v in figures.items() if isinstance(v, int | float) and k != "time"},
         "curve": [[round(term / count, 5) for term in terms] for count, *terms in sums if count],
-        "epochs": epochs,  # of each validation: seconds since compiling, accuracy, epoch
+        # Of each validation: seconds since compiling, accuracy, epoch; for text, loss and step.
+        "epochs": epochs,
+        **examples,
+    }
+
+
+def _listed(folder: RunFolder, name: str, key: str) -> list[dict[str, Any]]:
+    path = folder.path / f"{name}.json"
+    if not isinstance(found := read_json(path, FORMAT).get(key), list):
+        raise InputError(f"{path} is damaged: it has no {key}.")
+    return found
+
+
+def _of_language_model(folder: RunFolder, objective: str) -> dict[str, Any]:
+    rows = read_npz(folder.predictions)
+    return {
+        "loss_margin": _margin(rows["loss"].astype(np.float64), rows["targets"]),
+        "highest_losses": _listed(folder, "highest_losses", "rows")[:_MISTAKES],
+        "generated": _listed(folder, "generated", "generated") if objective == CAUSAL_LM else [],
+    }
+
+
+def _margin(sums: NDArray[Any], targets: NDArray[Any]) -> float | None:
+    """Half of the loss's 95% interval. Rows are the unit, as a row's tokens are not independent."""
+    if (count := np.count_nonzero(targets)) < 2:
+        return None
+    residuals = sums - targets * (sums.sum() / targets.sum())
+    return float(1.96 * np.sqrt((residuals**2).sum() * count / (count - 1)) / targets.sum())
+
+
+def _of_classifier(folder: RunFolder, images: PreparedData | None) -> dict[str, Any]:
+    cells = _listed(folder, "confusion_matrix", "cells")
+    confusions = [cell for cell in cells if cell["actual"] != cell["predicted"]]
+    mistakes = _listed(folder, "mistakes", "mistakes")[:_MISTAKES]
+    if images:
+        for mistake in mistakes:
+            mistake["picture"] = _thumbnail(images.split("test").images[mistake["index"]])
+    return {
         "wrong": sum(cell["count"] for cell in confusions),
         "confusions": sorted(confusions, key=lambda cell: -cell["count"])[:_CONFUSIONS],
         "mistakes": mistakes,

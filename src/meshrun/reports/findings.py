@@ -6,8 +6,11 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from meshrun.formats.comparable import BITS, LOSS
+from meshrun.formats.record import Record
 from meshrun.sharding.plan import Plan, format_shape, format_spec
 from meshrun.statistics.accuracy import wilson
 
@@ -25,6 +28,18 @@ class Entry:
     def figures(self) -> Mapping[str, Any]:
         return dict(self.digest["figures"])
 
+    @cached_property
+    def record(self) -> Record:
+        return Record.from_json(self.digest["record"])
+
+    @property
+    def unit(self) -> str:
+        return "tokens" if self.record.text else "images"
+
+    @property
+    def speed(self) -> float:
+        return float(self.figures[f"{self.unit}_per_second"])
+
     @property
     def plan(self) -> Plan:
         return Plan.from_json(self.digest["plan"])
@@ -39,6 +54,28 @@ class Entry:
         # An older digest has one validation an epoch, without its number.
         rows = ([*row, number] for number, row in enumerate(self.digest["epochs"], 1))
         return next(((row[0], row[2]) for row in rows if row[1] >= target), None)
+
+    def validations(self, measure: str) -> list[tuple[float, float, int]]:
+        """A language model's, as seconds, the loss or the bits a byte, and the step."""
+        figures = self.figures
+        scale = figures[BITS] / figures[LOSS] if measure == BITS and figures[LOSS] else 1
+        return [(row[0], row[3] * scale, row[4]) for row in self.digest["epochs"]]
+
+
+def time_to_loss(entries: Sequence[Entry], measure: str) -> dict[str, Any]:
+    """The lowest figure that all these language models have reached, and when each first did."""
+    curves = [entry.validations(measure) for entry in entries]
+    target = max(min(row[1] for row in curve) for curve in curves)
+    firsts = [next(row for row in curve if row[1] <= target) for curve in curves]
+    return {"target": target, "reached": [(seconds, step) for seconds, _, step in firsts]}
+
+
+def sampled(entries: Sequence[Entry]) -> list[Entry]:
+    """The first run on each data set of text."""
+    first: dict[object, Entry] = {}
+    for entry in (each for each in entries if each.record.text):
+        first.setdefault((entry.settings["data"], entry.record.is_language_model), entry)
+    return list(first.values())
 
 
 def unique_names(names: Sequence[str]) -> list[str]:
@@ -67,7 +104,7 @@ def scaling(entries: Sequence[Entry]) -> list[dict[str, Any]]:
     for members in groups.values():
         speeds = defaultdict(list)
         for entry in members:
-            speeds[entry.plan.devices].append(entry.figures["images_per_second"])
+            speeds[entry.plan.devices].append(entry.speed)
         fewest = min(speeds)
         for count in sorted(speeds) if len(speeds) > 1 else []:
             speed = statistics.fmean(speeds[count])
@@ -78,6 +115,7 @@ def scaling(entries: Sequence[Entry]) -> list[dict[str, Any]]:
                     "group": " ".join(f"{k}={settings[k]}" for k in keys if k in settings),
                     "devices": count,
                     "speed": speed,
+                    "unit": members[0].unit,
                     "gain": gain,
                     "efficiency": gain * fewest / count,
                 }

@@ -7,7 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from meshrun.formats.comparable import IN_THE_TARGETS
+from meshrun.formats.text_task import CLASSIFICATION
 from meshrun.progress import aligned, size
+from meshrun.reports.excerpts import printable
 
 Row = Mapping[str, Any]
 MOST_ROWS = 20
@@ -16,6 +19,11 @@ _METRICS = {
     "validation_accuracy": "validation",
     "validation_loss": "val. loss",
     "test_accuracy": "test",
+}
+_LANGUAGE_METRICS = {
+    "validation_loss": "val. loss",
+    "validation_bits_per_byte": "val. bits/byte",
+    "test_perplexity": "test perplexity",
 }
 _USAGE = {
     "runs": ("Runs", "RUN... or --keep N"),
@@ -33,35 +41,41 @@ def runs(rows: Sequence[Row], home: Path, sort: str | None, most: int | None) ->
     for row in rows:
         groups[row["experiment"]].append(row)
     tables = [_table(name, group, home, sort, most) for name, group in groups.items() if name]
-    damaged = [f"  {_printable(row['reason'])}" for row in groups.get(None, [])]
+    damaged = [f"  {printable(row['reason'])}" for row in groups.get(None, [])]
     tables += ["\n".join(["Damaged", *_first(damaged, most)])] * bool(damaged)
     return "\n\n".join(tables) or "There are no runs yet. `meshrun train EXPERIMENT` makes one."
 
 
 def _table(name: str, rows: Sequence[Row], home: Path, sort: str | None, most: int | None) -> str:
     shown = (rows if sort else _under_studies(rows))[:most]
-    metrics = _METRICS | ({sort: sort} if sort and sort not in (*_METRICS, "bytes") else {})
+    objectives = {row["objective"] for row in shown} - {None}
+    has_language = bool(objectives - {CLASSIFICATION})
+    metrics = _METRICS if CLASSIFICATION in objectives or not has_language else {}
+    metrics = metrics | (_LANGUAGE_METRICS if has_language else {})
+    metrics |= {sort: sort} if sort and sort not in (*metrics, "bytes") else {}
     values = defaultdict(set)
     for key in dict.fromkeys(key for row in shown for key in row["settings"]):
         values[key] = {_setting(row, key) for row in shown if not row["study"]}
     keys = sorted((key for key in values if len(values[key]) > 1), key=lambda k: -len(values[k]))
     keys, hidden = keys[:_MOST_SETTINGS], keys[_MOST_SETTINGS:]
-    table = [["run", "id", "status", *metrics.values(), "size", *map(_printable, keys)]]
+    table = [["run", "id", "status", *metrics.values(), "size", *map(printable, keys)]]
     for row in shown:
         nested = row["parent"] and not sort
         label = (
             f"  {Path(row['run_dir']).name}" if nested else _short(row["run_dir"], home / "runs")
         )
         status = "PRUNED" if row["pruned"] else row["status"]
-        table.append([_printable(label), (row["mlflow_run_id"] or "-")[:8], status])
+        table.append([printable(label), (row["mlflow_run_id"] or "-")[:8], status])
         table[-1] += [_figure(metric, row["metrics"].get(metric)) for metric in metrics]
         table[-1] += [size(row["bytes"]), *(_cut(_setting(row, key)) for key in keys)]
     total = size(sum(row["bytes"] for row in rows))
-    lines = [f"{_printable(name)}: {_count(len(rows), 'run')}, {total}", *aligned(table)]
+    lines = [f"{printable(name)}: {_count(len(rows), 'run')}, {total}", *aligned(table)]
     if more := len(rows) - len(shown):
         lines.append(f"and {more:,} more, which --all lists")
     if hidden:
-        lines.append(f"They also differ in {_printable(', '.join(hidden))}: see --json.")
+        lines.append(f"They also differ in {printable(', '.join(hidden))}: see --json.")
+    if has_language and (apart := [k for k in IN_THE_TARGETS if k in (*keys, *hidden)]):
+        lines.append(f"Losses and perplexities are not comparable across {' or '.join(apart)}.")
     return "\n".join(lines)
 
 
@@ -86,17 +100,12 @@ def _setting(row: Row, key: str) -> str:
         return str(value)[:8]
     if isinstance(value, float):
         return f"{value:.4g}"
-    return _printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
 
 
 def _cut(text: str) -> str:
     """A path, or a run's name, differs at its end."""
     return text if len(text) <= _WIDEST_VALUE else f"…{text[1 - _WIDEST_VALUE :]}"
-
-
-def _printable(text: str) -> str:
-    """A user's text must neither break a line nor control the terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def _short(path: str, base: Path) -> str:
@@ -139,4 +148,4 @@ def cleaning(document: Row, home: Path, *, done: bool) -> str:
 
 
 def _indented(rows: Sequence[Sequence[str]]) -> list[str]:
-    return [f"  {line}" for line in aligned([list(map(_printable, row)) for row in rows])]
+    return [f"  {line}" for line in aligned([list(map(printable, row)) for row in rows])]

@@ -2,7 +2,9 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib.colors import PowerNorm
@@ -14,14 +16,16 @@ from meshrun.formats.prepared import PreparedData
 from meshrun.formats.run_folder import RunFolder
 from meshrun.formats.zipped import read_npz
 from meshrun.reports.canvas import canvas, drawable
+from meshrun.reports.excerpts import shortened, write_excerpts
 
-REPORTS = ("confusion_matrix.json", "confusion_matrix.png", "mistakes.json", "mistakes.png")
+_MATRIX_REPORTS = ("confusion_matrix.json", "confusion_matrix.png")
 _MOST_MISTAKES = 24
 _MOST_CLASSES_DRAWN = 30
 _COLUMNS = 8
 
 
-def report_mistakes(folder: RunFolder, data: PreparedData) -> None:
+def report_mistakes(folder: RunFolder, data: PreparedData) -> Sequence[str]:
+    """Returns the names of the files."""
     file = read_npz(folder.predictions)
     label, predicted, confidence = file["label"], file["predicted"], file["confidence"]
     classes = data.classes
@@ -40,7 +44,7 @@ def report_mistakes(folder: RunFolder, data: PreparedData) -> None:
     wrong = np.flatnonzero(label != predicted)
     worst = wrong[np.argsort(-confidence[wrong], kind="stable")][:_MOST_MISTAKES]
     paths = data.origin.get("paths", {}).get("test")
-    mistakes = [
+    mistakes: list[dict[str, Any]] = [
         {
             "index": int(index),
             "path": paths[index] if paths else None,
@@ -50,6 +54,14 @@ def report_mistakes(folder: RunFolder, data: PreparedData) -> None:
         }
         for index in worst
     ]
+    examples = f"{len(label):,} test {'texts' if data.kind == 'text' else 'images'}"
+    title = (
+        f"The most confident of {len(wrong):,} mistakes on {examples}"
+        if len(wrong)
+        else f"No mistakes on {examples}"
+    )
+    if data.kind == "text":
+        return [*_MATRIX_REPORTS, *_write_texts(mistakes, data, title, folder.path)]
     write_json(folder.path / "mistakes.json", {"version": FORMAT, "mistakes": mistakes})
 
     def name(index: int) -> str:
@@ -59,12 +71,19 @@ def report_mistakes(folder: RunFolder, data: PreparedData) -> None:
         f"is {name(label[at])}\nsaid {name(predicted[at])}\n{confidence[at]:.0%} sure"
         for at in worst
     ]
-    title = (
-        f"The most confident of {len(wrong):,} mistakes on {len(label):,} test images"
-        if len(wrong)
-        else f"No mistakes on {len(label):,} test images"
-    )
     _draw_sheet(data.split("test").images[worst], captions, title, folder.path / "mistakes.png")
+    return [*_MATRIX_REPORTS, "mistakes.json", "mistakes.png"]
+
+
+def _write_texts(
+    mistakes: list[dict[str, Any]], data: PreparedData, title: str, folder: Path
+) -> Sequence[str]:
+    texts = data.texts("test")
+    for each in sorted(mistakes, key=lambda each: each["index"]):  # each piece is then read once
+        each["text"] = shortened(texts[each["index"]])
+    caption = "is {actual}, said {predicted}, {confidence:.0%} sure"
+    blocks = ((caption.format_map(each), each["text"]) for each in mistakes)
+    return write_excerpts(folder, "mistakes", {"mistakes": mistakes}, title, blocks)
 
 
 def _draw_confusion(counts: Counter[tuple[int, int]], classes: list[str], path: Path) -> None:

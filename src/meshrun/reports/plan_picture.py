@@ -12,14 +12,14 @@ _MOST_VARIABLES = 36
 _MOST_LABELS = 16
 
 
-def draw_plan(plan: Plan, path: Path) -> None:
+def draw_plan(plan: Plan, path: Path, batch: str) -> None:
     shown = plan.variables
     if len(shown) > _MOST_VARIABLES:
         largest = sorted(shown, key=lambda v: (v.replicated, -plan.bytes_of(v)))[:_MOST_VARIABLES]
         shown = [variable for variable in shown if variable in largest]
     share = f"{plan.batch_size // plan.ways(plan.batch_axes)} a device"
     rows: list[tuple[str, Spec, str]] = [
-        (f"images and labels  {plan.batch_size}", plan.batch_spec, share),
+        (f"{batch}  {plan.batch_size}", plan.batch_spec, share),
         *(
             (
                 f"{v.path}  {format_shape(v.shape)}",

@@ -8,6 +8,7 @@ from typing import Any
 from matplotlib.ticker import LogLocator
 
 from meshrun.config.grid import format_value
+from meshrun.formats.comparable import lower_is_better
 from meshrun.reports import curves, sweep_table
 from meshrun.reports.curves import BOTTOM, LEFT, RIGHT, TOP
 from meshrun.reports.page import render
@@ -31,13 +32,14 @@ def write_sweep_page(path: Path, experiment: str, document: Row) -> None:
         sweep=document,
         charts=[*charts, _chart("trial", order, numbers, document)],
         rows=sweep_table.trial_rows(document),
+        test_score=sweep_table.test_score,
         outcome=lambda trial: sweep_table.outcome_of(trial, monitor),
     )
 
 
 def _chart(key: str, values: Row | list[Any], settings: Sequence[Any], document: Row) -> Row:
     trials, best = document["trials"], document["best"]
-    is_loss = document["monitor"] == "validation_loss"
+    is_loss = lower_is_better(document["monitor"])
     low, high = _shown(trials)
     ends = (BOTTOM - 6, TOP + _MARGIN) if is_loss else (BOTTOM - _MARGIN, TOP)
     up, y = _axis(low, high, is_loss and 0 < 10 * low < high, *ends, rounded=True)

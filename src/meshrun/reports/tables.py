@@ -4,17 +4,38 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from meshrun.progress import aligned, size
+from meshrun.reports.excerpts import printable
 
 Row = Mapping[str, Any]
 _FIGURES = {
     "validation_accuracy": ("validation", "{:.2%}".format),
     "test_accuracy": ("test", "{:.2%}".format),
+    "validation_loss": ("val. loss", "{:.4f}".format),
+    "validation_bits_per_byte": ("val. bits/byte", "{:.3f}".format),
+    "test_loss": ("test loss", "{:.4f}".format),
+    "test_perplexity": ("perplexity", "{:,.2f}".format),
+    "test_bits_per_byte": ("bits/byte", "{:.3f}".format),
     "images_per_second": ("images/s", "{:,.0f}".format),
+    "tokens_per_second": ("tokens/s", "{:,.0f}".format),
     "compile_seconds": ("compile", "{:.1f} s".format),
     "peak_memory_bytes": ("peak memory", size),
     "peak_device_memory_bytes": ("on a device", size),
 }
 FIGURES = list(_FIGURES)
+
+
+def figures_of(result: Row) -> dict[str, Any]:
+    """Those that a table shows of a run or a trial: what suits its objective and its data."""
+    is_language_model = result.get("test_perplexity") is not None
+    left_out = ["accuracy"] if is_language_model else ["loss"]
+    left_out += ["images_per_second"] if result.get("tokens_per_second") else []
+    names = (name for name in _FIGURES if not name.endswith(tuple(left_out)))
+    return {name: result[name] for name in names if result.get(name) is not None}
+
+
+def speed_of(figures: Row) -> str:
+    unit = "tokens" if "tokens_per_second" in figures else "images"
+    return f"{figures[f'{unit}_per_second']:,.0f} {unit}/s"
 
 
 def comparison(document: Mapping[str, Any]) -> str:
@@ -28,7 +49,9 @@ def comparison(document: Mapping[str, Any]) -> str:
         rows.append([row["name"], status, *(_figure(row, name) for name in shown)])
     seeds = document["seeds"]
     spread = [f"Each figure is the mean of {seeds} seeds ± their standard deviation."] * (seeds > 1)
-    return paragraphs(aligned(rows), spread, _reasons(document["variants"]))
+    return paragraphs(
+        aligned(rows), spread + document.get("notes", []), _reasons(document["variants"])
+    )
 
 
 def _figure(row: Row, name: str) -> str:
@@ -51,7 +74,7 @@ def verification(document: Mapping[str, Any]) -> str:
 
 def regression(document: Mapping[str, Any]) -> str:
     rows = [["", "baseline", "candidate", "ratio", "90% interval", ""]]
-    for name, figure in document["figures"].items():
+    for name, figure in figures_of(document["figures"]).items():
         label, style = _FIGURES[name]
         rows.append([label, style(figure["baseline"]), style(figure["candidate"])])
         rows[-1] += [f"{figure['ratio']:.3f}", "{:.3f} to {:.3f}".format(*figure["interval"])]
@@ -80,7 +103,9 @@ def regression(document: Mapping[str, Any]) -> str:
 
 def tuning(experiment: str, document: Mapping[str, Any]) -> str:
     tried = [row for row in document["variants"] if row["status"] != "not tried"]
-    shown = [name for name in _FIGURES if any(name in (row["result"] or {}) for row in tried)]
+    shown = [
+        name for name in _FIGURES if any(name in figures_of(row["result"] or {}) for row in tried)
+    ]
     rows = [["trial", "status", "speed", *(_FIGURES[name][0] for name in shown)]]
     for row in tried:
         result = row["result"] or {}
@@ -126,6 +151,8 @@ def by_class(scores: Mapping[str, Any], most: int = 30) -> str:
         each = scores["classes"][name]
         figures = (each[key] for key in ("precision", "recall", "f1"))
         cells = ["-" if figure is None else f"{figure:.1%}" for figure in figures]
-        lines.append("{:>9}  {:>6}  {:>6}  {:>8,}  {}".format(*cells, each["examples"], name))
+        lines.append(
+            "{:>9}  {:>6}  {:>6}  {:>8,}  {}".format(*cells, each["examples"], printable(name))
+        )
     more = len(names) - len(shown)
     return "\n".join(lines + [f"and {more:,} classes with a higher F1"] * bool(more))

@@ -9,7 +9,7 @@ _OF_A_RUN = re.compile(
     r"(run|result|digest|mlflow|profile)\.json|events\.jsonl|model\.(keras|npz)|trace\.zip"
     r"|(plan|class_counts|class_scores|confusion_matrix|mistakes)\.(json|png)|samples\.png"
     r"|(predictions|probe|examples)\.npz|decision\.(json|md)|worker(-\d+)?\.log|slurm"
-    r"|tokenizer"
+    r"|tokenizer|(samples|mistakes|generated|highest_losses)\.(json|txt)"
     r"|\.(lock|tidying|writing|reserve|died|beginning|hosts)|\.(draft|replaced)-.*"
 )
 _OF_A_STUDY = ("trials.json", "report.html", "report.csv")

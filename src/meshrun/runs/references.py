@@ -11,7 +11,14 @@ from typing import NamedTuple
 
 from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError, MeshrunError, unknown
-from meshrun.formats.record import IN_THE_LOSS
+from meshrun.formats.comparable import (
+    IN_THE_LOSS,
+    LOSS,
+    common_measure,
+    lower_is_better,
+    targets_of,
+)
+from meshrun.formats.record import Record
 from meshrun.formats.run_folder import MODEL_FILES
 from meshrun.privacy import redact
 from meshrun.progress import log
@@ -175,28 +182,48 @@ def _latest(runs: list[RunSummary]) -> RunSummary:
 
 
 def _best(runs: list[RunSummary]) -> tuple[Found, str]:
-    """Ranked as a run ranks its validations. Scores on other data are not comparable."""
+    """Ranked as a run ranks its validations, among those that are comparable with the newest."""
 
     def data_of(run: RunSummary) -> str | None:
         return run.record.data.fingerprint if run.record and run.record.data else None
 
     def rank(run: RunSummary) -> tuple[float, float]:
-        first = 0 if monitor == "validation_loss" else -run.metrics.get(monitor, -math.inf)
-        return first, run.metrics.get("validation_loss", math.inf)
+        sign = 1 if lower_is_better(monitor) else -1
+        return sign * run.metrics.get(monitor, sign * math.inf), run.metrics.get(LOSS, math.inf)
 
-    newest = runs[-1]
-    monitor = (newest.record and newest.record.experiment.get("monitor")) or "validation_loss"
-    rivals = [run for run in runs if data_of(run) == data_of(newest)]
-    losses = {str([r.record.experiment.get(k) for k in IN_THE_LOSS]) for r in rivals if r.record}
-    # The first release recorded no loss.
-    if len(losses) > 1 or not all(monitor in run.metrics for run in rivals):
-        monitor = "validation_accuracy"
+    same_data = [run for run in runs if data_of(run) == data_of(runs[-1])]
+    rivals = [run for run in same_data if _is_comparable(run.record, runs[-1].record)]
+    monitor = _monitor(rivals)
     best = min(rivals, key=rank)
     score = best.metrics.get(monitor, math.nan)
     why = f", with {monitor} {score:.4g}, of {len(rivals):,} run{'s' * (len(rivals) > 1)}"
-    if others := len(runs) - len(rivals):
+    if others := len(runs) - len(same_data):
         why += f". That leaves out {others:,} on other data than the newest run's"
+    if others := len(same_data) - len(rivals):
+        why += (
+            f". It leaves out {others:,} with another objective, tokenizer, context, packing or "
+            "mask_rate than the newest run's, whose scores are not comparable"
+        )
     return Found(best.path, best.run_id), why
+
+
+def _is_comparable(one: Record | None, other: Record | None) -> bool:
+    return bool(
+        one and other and (targets_of(one) == targets_of(other) or common_measure([one, other]))
+    )
+
+
+def _monitor(rivals: list[RunSummary]) -> str:
+    records = [run.record for run in rivals if run.record]
+    monitor: str = records[-1].experiment.get("monitor") or LOSS
+    if records[-1].is_language_model:  # its validation loss is never smoothed or weighted
+        is_same = len(set(map(targets_of, records))) == 1
+        return monitor if is_same else common_measure(records) or LOSS
+    losses = {str([record.experiment.get(key) for key in IN_THE_LOSS]) for record in records}
+    # The first release recorded no loss.
+    if len(losses) > 1 or not all(monitor in run.metrics for run in rivals):
+        return "validation_accuracy"
+    return monitor
 
 
 def _no_such_run(text: str, workspace: Workspace, also: str | None) -> str:

@@ -1,5 +1,6 @@
 """A training run: workers fill its folder, and are started again when one is lost."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -92,7 +93,11 @@ class Run:
             log.warning("%s", warning)
         if lagging := self.folder.events.last(Lagging):
             warnings.append(lagging.warning)
-        self.folder.events.append(Measured(peak_memory_bytes=peak, warnings=warnings))
+        scale = self.bits_a_nat
+        bits = scale * trained.scores["validation_loss"] if scale and trained else None
+        self.folder.events.append(
+            Measured(peak_memory_bytes=peak, validation_bits_per_byte=bits, warnings=warnings)
+        )
         self._trained = True
 
     def train_as_trial(self, needed: Mapping[int, float], worker: KeptWorker) -> bool:
@@ -112,21 +117,31 @@ class Run:
             saved = recovery.rewind(self.delivery, self._restart_reason)
         self._restart_reason = "training was tried again"
         progress_log = ProgressLog(
-            self.folder.events, self._settings.log_devices, self._tokens_a_row()
+            self.folder.events, self._settings.log_devices, self.tokens_a_row
         )
 
         def watch() -> None:
             if not self._sampled:  # while the workers start
-                from meshrun.reports.classification import report_training_data
+                from meshrun.reports.of_run import report_training_data
 
-                self.folder.events.append(report_training_data(self.folder, self._data))
+                sampled = report_training_data(self.folder, self._data, self._tokens)
+                self.folder.events.append(sampled)
                 self._sampled = True
             progress_log.catch_up()
 
         arguments = {"checkpoint": saved and saved.name, "needed": list(self._needed.items())}
         return self._workers().work("train", arguments, watch)
 
-    def _tokens_a_row(self) -> float | None:
+    @property
+    def bits_a_nat(self) -> float | None:
+        """What turns a language model's validation loss into bits a byte. Not public API."""
+        tokens = self._tokens if self._record.is_language_model else None
+        per_byte = tokens.per_byte("validation") if tokens else None
+        return per_byte / math.log(2) if per_byte else None
+
+    @property
+    def tokens_a_row(self) -> float | None:
+        """In training, without padding. None for images. Not public API."""
         task = self._record.text
         return self._tokens.mean_length("train", task.context) if task and self._tokens else None
 
@@ -175,12 +190,12 @@ class Run:
 
     def evaluate(self) -> float:
         """Check that the saved model is the validated one, and return its test accuracy."""
-        from meshrun.reports.classification import report_test
+        from meshrun.reports.of_run import report_test
 
         if not (self.finished and (event := self.folder.events.last(Evaluated))):
             kept = self._kept_epoch()
             scores = self._with_restarts(lambda: self._workers().work("evaluate", kept)).result
-            event = report_test(self.folder, self._data, Evaluated.from_json(scores))
+            event = report_test(self.folder, self._data, self._tokens, Evaluated.from_json(scores))
             self.folder.events.append(event)
             for warning in event.warnings or []:
                 log.warning("%s", warning)

@@ -26,6 +26,7 @@ from meshrun.runs.provenance import describe_run
 from meshrun.runs.result import write_result
 from meshrun.runs.run import Run
 from meshrun.sharding.plan import Plan
+from meshrun.sharding.tiles import batch_name
 from meshrun.tracking.delivery import Delivery
 from meshrun.tracking.store import Store
 from meshrun.versioning.datasets import pinned
@@ -95,7 +96,9 @@ def _write(folder: RunFolder, record: Record, plan: Plan, code: Mapping[str, byt
     from meshrun.reports.plan_picture import draw_plan
 
     write_json(folder.plan, plan.to_json())
-    draw_plan(plan, folder.path / "plan.png")
+    draw_plan(
+        plan, folder.path / "plan.png", batch_name(bool(record.text), record.is_language_model)
+    )
     for name, content in code.items():
         with atomic(folder.code / name) as draft:
             draft.write_bytes(content)

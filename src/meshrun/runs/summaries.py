@@ -14,7 +14,16 @@ from typing import Any
 from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError
 from meshrun.files import is_locked
-from meshrun.formats.events import EpochEnded, Evaluated, Event, Pruned, Status, StepEnded, Trained
+from meshrun.formats.events import (
+    EpochEnded,
+    Evaluated,
+    Event,
+    Measured,
+    Pruned,
+    Status,
+    StepEnded,
+    Trained,
+)
 from meshrun.formats.record import Record
 from meshrun.formats.run_folder import RunFolder
 from meshrun.runs.finding import is_run, run_folders
@@ -23,7 +32,8 @@ DIED = "its process ended abruptly, as on SIGKILL"
 _FIRST_BYTES, _MOST_BYTES = 2**13, 2**19  # of a log's end, in which its last validation is sought
 _SCORES = ("train_", "validation_", "test_")
 _NO_SCORES = {"validation_examples", "validation_seconds", "test_examples", "test_seconds"}
-_FIGURES = {"steps", "kept_epoch", "kept_step", "images_per_second"}
+_NO_SCORES |= {"test_tokens"}
+_FIGURES = {"steps", "kept_epoch", "kept_step", "images_per_second", "tokens_per_second"}
 
 
 @dataclass(frozen=True)
@@ -134,6 +144,7 @@ def summarise(path: Path) -> RunSummary:
                 status = {"status": "KILLED", "reason": DIED}
     trained = _last(end, Trained)
     figures = trained | _last(end, Evaluated) if trained else _last(end, EpochEnded)
+    figures |= _last(end, Measured) if trained and record.text else {}
     metrics = {
         name: value
         for name, value in figures.items()

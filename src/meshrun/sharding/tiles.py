@@ -37,10 +37,16 @@ def label(devices: list[int]) -> str:
     return ",".join(map(str, shown))
 
 
-def sketch(plan: Plan) -> str:
+def batch_name(is_text: bool, is_language_model: bool) -> str:
+    if is_language_model:
+        return "tokens and targets"
+    return f"{'tokens' if is_text else 'images'} and labels"
+
+
+def sketch(plan: Plan, batch: str = "images and labels") -> str:
     """The plan in text: the batch, each sharded variable, the rest, and the predictions."""
     sharded = [variable for variable in plan.variables if not variable.replicated]
-    rows = [("images and labels", plan.batch_spec)]
+    rows = [(batch, plan.batch_spec)]
     alike = defaultdict(list)  # a model may have hundreds of variables, and few ways to split them
     for variable in sharded:
         axes = tuple(axis for entry in variable.spec for axis in axes_of(entry))

@@ -11,6 +11,7 @@ from meshrun.config.overrides import Overrides
 from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError, MeshrunError
 from meshrun.files import remove
+from meshrun.formats.comparable import BITS, common_measure
 from meshrun.formats.record import Record
 from meshrun.formats.run_folder import RunFolder
 from meshrun.planning.detection import detect_hardware
@@ -22,6 +23,7 @@ from meshrun.runs.lifecycle import reason_for
 from meshrun.studies.parent_run import ParentRun
 from meshrun.studies.tuning.search import plan_or_tune
 from meshrun.studies.variants import Grid, Variant, expand
+from meshrun.tracking import views
 from meshrun.versioning.datasets import prepare
 
 _REPORTS = ("report.html", "report.csv")
@@ -45,6 +47,7 @@ class Comparison:
     def __init__(self, grid: Grid, family: ParentRun) -> None:  # a released argument's name
         self._grid, self._parent = grid, family
         self._outcomes: dict[str, dict[str, Any]] = {}
+        self._records: list[Record] = []  # of the finished runs
 
     @property
     def result(self) -> dict[str, Any]:
@@ -78,6 +81,7 @@ class Comparison:
                 self._parent.refused(variant.name, variant.settings, reason)
             raise
         self._outcomes[variant.name] = {"status": "ok", "reason": None, "result": run.result}
+        self._records.append(run.delivery.record)
         return run.result
 
     def _conclude(self) -> None:
@@ -98,7 +102,7 @@ class Comparison:
             # Show only the varied keys, as the rest follow from them; for named variants, all.
             varied = tuple(f"{key}." for key in [*self._grid.axes, "seed"])
             view = [key for key in keys if NAMED in self._grid.axes or f"{key}.".startswith(varied)]
-            view = view[:_MOST_COLUMNS]
+            view = view[:_MOST_COLUMNS] + views.metrics_for(self._records)
         self._parent.conclude(document, "Variants", self.table, attached=_REPORTS, view=view)
 
     def _document(self) -> dict[str, Any]:
@@ -110,14 +114,24 @@ class Comparison:
         ]
         groups = (rows[start : start + grid.seeds] for start in range(0, len(rows), grid.seeds))
         summary = [_summarise(group, grid) for group in groups]
-        return {"fixed": grid.fixed, "seeds": grid.seeds, "variants": rows, "summary": summary}
+        document = {"fixed": grid.fixed, "seeds": grid.seeds, "variants": rows, "summary": summary}
+        return document | ({"notes": [note]} if (note := _note(self._records)) else {})
+
+
+def _note(records: list[Record]) -> str | None:
+    if not any(record.is_language_model for record in records):
+        return None
+    return {
+        BITS: "The tokenizer or the context differs, so choose by the validation's bits a byte.",
+        None: "These runs predict different tokens or data, so not all scores are comparable.",
+    }.get(common_measure(records))
 
 
 def _summarise(rows: list[dict[str, Any]], grid: Grid) -> dict[str, Any]:
     """`rows` are the seeds of one variant."""
     settings = {key: rows[0]["settings"][key] for key in grid.axes}
-    results = [row["result"] for row in rows if row["result"]]
-    figures = {name: [r[name] for r in results if r[name] is not None] for name in tables.FIGURES}
+    results = [tables.figures_of(row["result"]) for row in rows if row["result"]]
+    figures = {name: [each[name] for each in results if name in each] for name in tables.FIGURES}
     return {
         "name": format_settings(settings) or grid.job.name,
         "settings": settings,

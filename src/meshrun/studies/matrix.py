@@ -8,6 +8,7 @@ from typing import Any
 
 from meshrun.config.experiment import MAX_DEVICES, MAX_PROCESSES
 from meshrun.config.optimizer import Optimizer
+from meshrun.config.params import blame
 from meshrun.engines import ENGINES
 from meshrun.errors import InputError, unknown
 from meshrun.hardware.machine import Hardware
@@ -19,7 +20,8 @@ from meshrun.sharding.plan import Plan
 
 STEPS = 20
 DEVICES = (1, 2, 4, 8)
-PLANS = ("data", "2d", "fsdp", "own")
+TENSOR_PARALLEL = "tensor-parallel"  # the variant of that name in params.yaml
+PLANS = ("data", "2d", "fsdp", TENSOR_PARALLEL, "accumulate", "own")
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,7 @@ def _of_engine(job: Job, hardware: Hardware, choice: Choice) -> list[Cell]:
         _cell(job, hardware, count, plan)
         for count in dict.fromkeys(devices or DEVICES)
         for plan in dict.fromkeys(has)
-        if plan == "data" or (plan != "own" and count > 1)
+        if plan in ("data", "accumulate") or (plan != "own" and count > 1)
     ]
     if "own" in has:
         own = _cell(job, hardware, job.config.devices, "own")
@@ -144,6 +146,9 @@ def _plans_of(job: Job) -> list[str]:
     any_rules = engine.shards_weights and not engine.only_fsdp
     own = not sharding or any_rules or (sharding == "fsdp" and engine.shards_weights)
     able = {"data": True, "2d": any_rules, "fsdp": engine.shards_weights, "own": own}
+    is_gpt = job.config.model["name"] == "gpt"
+    able[TENSOR_PARALLEL] = any_rules and is_gpt and TENSOR_PARALLEL in job.params.variants
+    able["accumulate"] = bool(job.text)  # models of images have BatchNorm, which it changes
     return [plan for plan in PLANS if able[plan]]
 
 
@@ -165,8 +170,7 @@ def _across_processes(job: Job, hardware: Hardware, choice: Choice) -> list[Cell
 def _cell(job: Job, hardware: Hardware, count: int | str, plan: str, **more: Any) -> Cell:
     """On the accelerator where the engine can use that many, and else on virtual devices."""
     config = job.config
-    layouts = {"data": DATA_PARALLEL, "fsdp": DATA_PARALLEL | {"sharding": "fsdp"}, "own": {}}
-    layout = two_dimensions(job, int(count)) if plan == "2d" else layouts[plan]
+    layout = {} if plan == "own" else _layout(job, plan, int(count))
     kinds = [hardware.resolve(config.engine, config.accelerator)]
     kinds += ["cpu"] * (config.accelerator == "auto" and kinds != ["cpu"])
     for kind in kinds:
@@ -180,6 +184,25 @@ def _cell(job: Job, hardware: Hardware, count: int | str, plan: str, **more: Any
             count = settings["devices"] = resolved.plan.devices
             break
     return Cell(f"{config.engine}, {count} {kind}, {plan}", settings, varied, resolved, obstacle)
+
+
+def _layout(job: Job, plan: str, count: int) -> dict[str, Any]:
+    if plan == "2d":
+        return two_dimensions(job, count)
+    if plan == TENSOR_PARALLEL:
+        with blame():
+            named = job.params.variant(plan)
+        # Its other keys might change the answer.
+        varied = job.varied(named).config.model_dump(mode="json")
+        return {key: varied[key] for key in DATA_PARALLEL}
+    if plan == "accumulate":
+        if not job.text:
+            raise InputError("--plans: accumulate is for text. It changes what BatchNorm computes.")
+        own = job.config.accumulate
+        rows = (job.config.batch_size or 0) // (count * own)
+        times = next((n for n in range(2, rows + 1) if rows % n == 0), 2)
+        return DATA_PARALLEL | {"accumulate": own * times}
+    return DATA_PARALLEL | ({"sharding": "fsdp"} if plan == "fsdp" else {})
 
 
 def two_dimensions(job: Job, count: int) -> dict[str, Any]:

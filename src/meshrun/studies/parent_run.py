@@ -100,7 +100,7 @@ class ParentRun:
     ) -> None:
         """Keep the outcome as `<kind>.json`, and its table as `<kind>.txt` and the description.
 
-        `view` are the parameters to show in a view of the children in MLflow.
+        `view` is what to show in a view of the children in MLflow.
         """
         self.result = {
             "version": FORMAT,

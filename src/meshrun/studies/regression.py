@@ -10,6 +10,7 @@ from typing import Any
 from meshrun.config.experiment import AUTO
 from meshrun.config.overrides import Overrides, as_mapping
 from meshrun.config.workspace import Workspace
+from meshrun.data.sources.source import Profile
 from meshrun.errors import InputError, MeshrunError
 from meshrun.formats.events import Timed
 from meshrun.formats.prepared import PreparedData
@@ -105,7 +106,7 @@ def regress(
     pythons = {"baseline": before.python, "candidate": after.python}
     jobs = _jobs(job, hardware, pythons, own)
     job, data = with_profile(job)
-    jobs = {side: each.knowing(job.profile) for side, each in jobs.items()}
+    jobs = {side: each.knowing(Profile.of(data)) if data else each for side, each in jobs.items()}
     plans = {side: plan_job(each, hardware) for side, each in jobs.items()}
     data = data or prepare(job.dataset)
     asked = {**pythons, "candidate_set": own, "threshold": threshold, "budget": budget}
@@ -185,6 +186,8 @@ def _judge(rounds: list[Round], losses: Mapping[str, Any], threshold: float) -> 
     speed = estimate(_ratios(rounds, "images_per_second"))
     costs = {name: _ratios(rounds, name) for name in _COSTS}
     ratios = {"images_per_second": speed}
+    if of_tokens := _ratios(rounds, "tokens_per_second"):
+        ratios["tokens_per_second"] = estimate(of_tokens)
     ratios |= {name: estimate(each, once=True) for name, each in costs.items() if len(each) > 1}
     by_speed = speed.verdict(1 - threshold)
     by_losses = {"ok": "ok", "disagrees": "regression"}.get(losses["status"], "inconclusive")

@@ -24,6 +24,7 @@ class Timing:
     """What has been measured of one worker. Unless it compiles `cold`, only its speed counts."""
 
     batch_size: int
+    tokens_a_row: float | None  # None for images
     cold: bool = True
     compile_seconds: float = 0.0
     seconds: float = 0.0
@@ -43,6 +44,8 @@ class Timing:
             "peak_device_memory_bytes": self.device_memory,
         }
         speed = {"images_per_second": self.steps * self.batch_size / self.seconds}
+        if self.tokens_a_row:
+            speed["tokens_per_second"] = speed["images_per_second"] * self.tokens_a_row
         return speed | {name: value for name, value in costs.items() if value and self.cold}
 
 
@@ -60,7 +63,10 @@ class PairedTimer:
         order = list(self._runs)[:: 1 if number % 2 else -1]
         # A GPU's compiler tunes by timing, so each compilation may give other kernels.
         cold = number <= _COLD_ROUNDS or not self.interleaved
-        timings = {name: Timing(self._plans[name].batch_size, cold) for name in self._runs}
+        timings = {
+            name: Timing(self._plans[name].batch_size, run.tokens_a_row, cold)
+            for name, run in self._runs.items()
+        }
         for together in [order] if self.interleaved else [[name] for name in order]:
             with ExitStack() as stack:
                 sides = [

@@ -28,7 +28,7 @@ _METRICS: dict[type[events.Event], list[str]] = {
         ),
         *("train_seconds", "data_wait_share", "peak_device_memory_bytes"),
     ],
-    events.Measured: ["peak_memory_bytes"],
+    events.Measured: ["peak_memory_bytes", "validation_bits_per_byte"],
     events.Extracted: ["features_computed", "feature_seconds"],
 }
 

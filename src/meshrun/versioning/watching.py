@@ -26,9 +26,11 @@ def note_model(
     code: Mapping[str, str],
     weights: str | None,
     origin: str | None,
+    tokenizer: str | None = None,
 ) -> None:
     document = {"version": _FORMAT, "code": code, "weights": weights}
     document |= {"init_from": origin} if origin else {}  # otherwise DVC would see a change
+    document |= {"tokenizer": tokenizer} if tokenizer else {}
     write_json(_file(workspace, experiment, "model"), document)
 
 
@@ -38,7 +40,7 @@ def keep_watching(workspace: Workspace) -> None:
     text = pipeline.read_bytes() if pipeline.exists() else b""
     if not (switch := _SWITCH.search(text)):
         log.warning(
-            "dvc.yaml has no stage `watch`, so DVC will not see your photos or a model change. "
+            "dvc.yaml has no stage `watch`, so DVC will not see your data or a model change. "
             "Copy dvc.yaml from a new `meshrun init`."
         )
     elif switch[2] == b"false":

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from meshrun.config.workspace import PARAMS
 from meshrun.data.dataset import Dataset
+from meshrun.data.text.tokenizer import BYTES, CHARACTERS
 from meshrun.errors import InputError
 from meshrun.files import atomic, json_sha256, write_json
 from meshrun.formats.events import StepEnded
@@ -18,6 +19,7 @@ from meshrun.models import code
 from meshrun.planning.detection import detect_hardware
 from meshrun.planning.job import Job, load
 from meshrun.planning.pretrained import weights_digest
+from meshrun.planning.text_models import local, named_tokenizer
 from meshrun.runs.origins import origin_of
 from meshrun.runs.starting import open_run, reopen_run
 from meshrun.versioning import watching
@@ -33,6 +35,11 @@ _METRICS = (
     "compile_seconds",
     "train_seconds",
 )
+_TEXT_METRICS = (
+    *("validation_loss", "validation_bits_per_byte", "validation_accuracy"),
+    *("test_loss", "test_perplexity", "test_bits_per_byte", "test_accuracy", "test_macro_f1"),
+    *("tokens_per_second", "compile_seconds", "train_seconds"),
+)
 _MOST_POINTS = 2000  # on a curve; DVC puts every point into its page
 
 
@@ -44,9 +51,18 @@ def watch(job: Job) -> None:
 
 
 def _note_model(job: Job) -> None:
-    watching.note_model(
-        job.workspace, job.name, code.digests(job.code()), weights_digest(job), _origin(job)
-    )
+    digests = code.digests(job.code()), weights_digest(job), _origin(job), _own_tokenizer(job)
+    watching.note_model(job.workspace, job.name, *digests)
+
+
+def _own_tokenizer(job: Job) -> str | None:
+    """The hash of a tokenizer that is in a file or a folder, be it the model's."""
+    model = job.config.model
+    name = job.config.tokenizer or (model["name"] == "transformers" and model["id"])
+    if name and name not in (CHARACTERS, BYTES) and local(name, job.workspace):
+        with suppress(InputError):  # if one is needed, `train` says what is wrong
+            return named_tokenizer(name, job.workspace).sha256
+    return None
 
 
 def _origin(job: Job) -> str | None:
@@ -70,7 +86,8 @@ def _origin(job: Job) -> str | None:
         sha256 = _model_sha256(job)
     config, data = earlier.config.model_dump(mode="json"), signature(_staged(earlier))
     inputs = config, earlier.dataset.source.recipe(), data, code.digests(earlier.code())
-    return json_sha256([sha256, *inputs, weights_digest(earlier), _origin(earlier)])
+    tokenizer = filter(None, [_own_tokenizer(earlier)])
+    return json_sha256([sha256, *inputs, weights_digest(earlier), _origin(earlier), *tokenizer])
 
 
 def _built_first(job: Job) -> Job | None:
@@ -104,7 +121,8 @@ def train(job: Job) -> None:
     tags = {"dvc_experiment": name} if name else {}
     data = prepare(job)
     _watch_own_files(job)
-    if job.config.init_from:  # it may be new since `watch`, or have been trained since
+    # Either may be new since `watch`, and the first may have been trained since.
+    if job.config.init_from or _own_tokenizer(job):
         _note_model(job)
     with open_run(plan_training(job, detect_hardware(), data), data, tags=tags) as run:
         run.train()
@@ -121,23 +139,31 @@ def evaluate(job: Job) -> None:
         run.evaluate()
 
     assert run.summary
-    write_json(outputs / "metrics.json", {name: run.result[name] for name in _METRICS})
+    result = run.result
+    of_text = [name for name in _TEXT_METRICS if result.get(name) is not None]
+    names = of_text if run.delivery.record.text else _METRICS
+    write_json(outputs / "metrics.json", {name: result[name] for name in names})
     stride = 1 + run.summary.steps // _MOST_POINTS
     steps = [
         event.to_json() for event in folder.events.of_kind(StepEnded) if event.step % stride == 0
     ]
     for name in ("loss", "accuracy"):
         write_json(outputs / f"{name}.json", [{"step": e["step"], name: e[name]} for e in steps])
-    classes = run.summary.classes
+    write_json(outputs / "confusion.json", _confusion(folder, run.summary.classes))
+
+
+def _confusion(folder: RunFolder, classes: list[str]) -> list[dict[str, str]]:
+    if not classes:  # a language model; dvc.yaml declares the same files for every experiment
+        return []
     predictions = read_npz(folder.predictions)
     pairs = zip(predictions["label"], predictions["predicted"], strict=True)
-    rows = [{"actual": classes[actual], "predicted": classes[guess]} for actual, guess in pairs]
-    write_json(outputs / "confusion.json", rows)
+    return [{"actual": classes[actual], "predicted": classes[guess]} for actual, guess in pairs]
 
 
 def _watch_own_files(job: Job) -> None:
     own_weights = job.config.model.get("weights") != "imagenet" and weights_digest(job)
-    if job.code() or own_weights or job.config.init_from or job.dataset.source.may_change:
+    own_model = job.code() or own_weights or _own_tokenizer(job)
+    if own_model or job.config.init_from or job.dataset.source.may_change:
         watching.keep_watching(job.workspace)
 
 
@@ -147,6 +173,6 @@ def _outputs(job: Job) -> Path:
 
 def _copy(folder: RunFolder, target: Path) -> None:
     """Leave out checkpoints, and mlflow.json, which holds only for this workspace's store."""
-    local = shutil.ignore_patterns(".*", folder.receipt.name, "checkpoints", "slurm")
+    left_out = shutil.ignore_patterns(".*", folder.receipt.name, "checkpoints", "slurm")
     with atomic(target) as draft:
-        shutil.copytree(folder.path, draft, ignore=local, copy_function=shutil.copyfile)
+        shutil.copytree(folder.path, draft, ignore=left_out, copy_function=shutil.copyfile)

@@ -10,6 +10,8 @@ from typing import Any
 
 from meshrun.config.workspace import Workspace
 from meshrun.errors import InputError, unknown
+from meshrun.formats.comparable import BITS, lower_is_better
+from meshrun.formats.text_task import CLASSIFICATION
 from meshrun.runs import sizes as sizing
 from meshrun.runs.finding import is_run, run_folders
 from meshrun.runs.sizes import folder_size, size_of
@@ -70,6 +72,9 @@ def find_run(reference: str | Path, *, workspace: Workspace | None = None) -> Ro
         "pruned": tags.get("trial") == "pruned",
         "created": run.info.start_time / 1000,
         "study": None if "data_fingerprint" in tags else tags.get("kind"),
+        "objective": run.data.params.get("objective", CLASSIFICATION)
+        if "data_fingerprint" in tags
+        else None,
         "parent": None,
         "settings": {},
         "metrics": run.data.metrics,
@@ -89,6 +94,9 @@ def _row(run: RunSummary, settings: Mapping[str, Any], sizes: Mapping[Path, int]
         "pruned": run.pruned,
         "created": record.created if record else None,
         "study": run.kind_of_study,
+        "objective": record.experiment.get("objective", CLASSIFICATION)
+        if record and record.data
+        else None,
         "parent": run.study and str(run.study),
         "settings": settings,
         "metrics": run.metrics,
@@ -150,12 +158,13 @@ def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
 
 
 def _sorted(rows: list[Row], metric: str) -> list[Row]:
-    """The lowest loss or time first; of anything else, the highest. Runs without it come last."""
+    """The best first, and runs without it last."""
     known = {"bytes", *(name for row in rows for name in row["metrics"])}
-    known |= {"validation_loss", "validation_accuracy", "test_accuracy"}
+    known |= {"validation_loss", "validation_accuracy", "test_accuracy", "test_loss"}
+    known |= {BITS, "test_perplexity", "test_bits_per_byte"}
     if metric not in known:
         raise InputError(f"--sort: {unknown('metric', metric, known)}")
-    sign = 1 if metric.endswith(("loss", "seconds")) else -1
+    sign = 1 if lower_is_better(metric) else -1
 
     def rank(row: Row) -> tuple[bool, float]:
         value = row["bytes"] if metric == "bytes" else row["metrics"].get(metric)

@@ -8,14 +8,19 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from meshrun.config.experiment import Experiment
 from meshrun.config.params import Params
 from meshrun.config.workspace import PARAMS, Workspace
 from meshrun.data.dataset import Dataset
 from meshrun.data.sources.stored import Stored
-from meshrun.errors import InputError
+from meshrun.data.text.tokenizer import BYTES, CHARACTERS
+from meshrun.errors import InputError, MeshrunError
 from meshrun.files import atomic
+from meshrun.formats.prepared import PreparedData
 from meshrun.formats.run_folder import RunFolder
+from meshrun.formats.text_task import TextTask
 from meshrun.models import code
+from meshrun.planning.text import tokenised
 from meshrun.progress import log
 from meshrun.runs.references import resolve_record
 from meshrun.tracking.store import Store
@@ -49,6 +54,8 @@ def restore(run_id: str | Path, *, workspace: Workspace | None = None) -> dict[s
         log.warning("%s has an experiment %s already, which differs. It is kept.", PARAMS, name)
     _add(workspace.params, name, {"datasets": source.recipe(), "experiments": experiment})
     _compare_code(workspace, record.code)
+    if record.text and experiment.get("tokenizer") not in (None, CHARACTERS, BYTES):
+        _compare_tokenizer(Experiment.parse(experiment, name), data, workspace, record.text)
     return {"name": name, "experiment": experiment, "data": data.to_json()}
 
 
@@ -68,6 +75,18 @@ def _add(path: Path, name: str, entries: Mapping[str, Any]) -> None:
     yaml.dump(document, text := io.StringIO())
     with atomic(path.resolve()) as draft:
         draft.write_text(text.getvalue(), encoding="utf-8")
+
+
+def _compare_tokenizer(
+    config: Experiment, data: PreparedData, workspace: Workspace, then: TextTask
+) -> None:
+    try:
+        if tokenised(config, data, workspace).task.tokenizer_sha256 == then.tokenizer_sha256:
+            return
+        problem = f"The tokenizer {config.tokenizer} has changed since that run."
+    except MeshrunError as error:
+        problem = str(error)
+    log.warning("%s The run's own is in its folder, as tokenizer/, and in its export.", problem)
 
 
 def _compare_code(workspace: Workspace, then: Mapping[str, str]) -> None:

@@ -13,7 +13,7 @@ from meshrun.data.sources.source import Profile
 from meshrun.errors import InputError, MeshrunError
 from meshrun.formats.dotted import dotted
 from meshrun.formats.prepared import PreparedData
-from meshrun.formats.record import IN_THE_LOSS, Origin
+from meshrun.formats.record import Origin
 from meshrun.models.code import digests
 from meshrun.planning.detection import detect_hardware
 from meshrun.planning.job import Job, load
@@ -24,6 +24,7 @@ from meshrun.runs.origins import origin_of
 from meshrun.sharding.mesh import replicas
 from meshrun.studies.parent_run import ParentRun
 from meshrun.studies.sweeping import space
+from meshrun.studies.sweeping.scoring import monitoring
 from meshrun.studies.sweeping.sweep import Sweep
 from meshrun.studies.sweeping.trials import Progress, unfinished
 from meshrun.versioning.datasets import prepare
@@ -71,7 +72,7 @@ def start_sweep(
         axes, prune, given = newest.vary, prune and newest.prune, newest.overrides | given
         job, seed = load(experiment, given, workspace), newest.seed if seed is None else seed
     values = space.parse(job, axes)  # a mistake in it should not wait for the data
-    job, seed = _monitoring(job, values), job.config.seed if seed is None else seed
+    (job, in_bits), seed = monitoring(job, values), job.config.seed if seed is None else seed
     hardware, data = detect_hardware(), prepare(job.dataset)
     job = job.knowing(Profile.of(data))
     layout = asked_layouts(job, hardware, check=False)[0]
@@ -100,7 +101,7 @@ def start_sweep(
         origin_of(each)  # before a trial becomes `latest`
 
     parent = ParentRun(job, hardware, "sweep", tags, folder)
-    search = Sweep(job, hardware, data, parent, state, values)
+    search = Sweep(job, hardware, data, parent, state, values, in_bits and data.kind == "text")
     shared = {"dataset": job.dataset.name, "vary": axes, "trials": state.count, "seed": seed}
     with parent.opened(shared, on_tracked), closing(search._worker):
         search._save()
@@ -143,15 +144,6 @@ def sweep(
         for _ in search.remaining():
             search.run()
     return search.result
-
-
-def _monitoring(job: Job, values: space.Space) -> Job:
-    configs = [each.config for each in space.extremes(job, values)]
-    changing = " and ".join(k for k in IN_THE_LOSS if len({getattr(c, k) for c in configs}) > 1)
-    if not changing or job.config.monitor != "validation_loss":
-        return job
-    log.info("Trials are ranked by validation_accuracy, since the loss depends on %s.", changing)
-    return job.varied({"monitor": "validation_accuracy"})
 
 
 def _inputs(job: Job, data: PreparedData, request: Mapping[str, Any]) -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from meshrun.errors import DiskFullError, DivergedError, InputError, MeshrunError
 from meshrun.files import remove
+from meshrun.formats.comparable import BITS, LOSS, lower_is_better
 from meshrun.formats.events import Compiled, EpochEnded, Judged, Trained
 from meshrun.formats.prepared import PreparedData
 from meshrun.formats.run_folder import RunFolder
@@ -24,6 +25,7 @@ from meshrun.studies.sweeping.lines import lines_for
 from meshrun.studies.sweeping.pruning import needed_scores
 from meshrun.studies.sweeping.trials import Progress, Trial
 from meshrun.studies.tuning.search import plan_or_tune
+from meshrun.tracking import views
 
 
 class Sweep:
@@ -37,12 +39,14 @@ class Sweep:
         parent: ParentRun,
         state: Progress,
         values: space.Space,
+        in_bits: bool = False,
     ) -> None:
+        """With `in_bits`, a trial's score is its validation loss in bits a byte."""
         self._job, self._hardware, self._data = job, hardware, data
         self._parent, self._state, self._worker = parent, state, KeptWorker()
-        self._space, self._monitor = values, job.config.monitor
+        self._space, self._monitor = values, BITS if in_bits else job.config.monitor
         self._code = job.code()
-        self._sign = 1 if self._monitor == "validation_loss" else -1  # makes lower better
+        self._sign = 1 if lower_is_better(self._monitor) else -1  # makes lower better
         self._trials = list(map(Trial.from_json, state.trials))
         self._count = int(min(state.count, space.size(self._space)))
 
@@ -104,14 +108,16 @@ class Sweep:
         period = settings.validate_every or settings.steps_per_epoch(examples)
         last = settings.last_step(examples)
         needed = needed_scores(self._trials, period, last) if self._state.prune else {}
-        finished = run.train_as_trial(needed, self._worker)
+        scale = (run.bits_a_nat or 1) if self._monitor == BITS else 1  # a worker knows only nats
+        finished = run.train_as_trial({at: x / scale for at, x in needed.items()}, self._worker)
 
         validations = list(events.of_kind(EpochEnded))
-        scores = (each.scores[self._monitor] for each in validations)
+        scores = (scale * each.scores[settings.monitor] for each in validations)
         best = list(accumulate(scores, min if self._sign > 0 else max))
         curve = [[each.step / last, x] for each, x in zip(validations, best, strict=True)]
         end = events.last(Trained) or validations[-1]
         metrics = {name: x for name, x in end.scores.items() if name.startswith("validation_")}
+        metrics |= {BITS: bits * metrics[LOSS]} if (bits := run.bits_a_nat) else {}
         compiled = events.last(Compiled)
         assert compiled
         metrics |= {"steps": validations[-1].step, "compile_seconds": compiled.compile_seconds}
@@ -186,8 +192,13 @@ class Sweep:
             {f"best_{name}": x for name, x in figures.items() if name.startswith("validation_")},
             {"best": winner.name[:5000]} if winner else {},
             attached=[page.name],
-            view=[key for key in self._space if key != "variant"],
+            view=[key for key in self._space if key != "variant"] + self._metrics_to_view(),
         )
+
+    def _metrics_to_view(self) -> list[str]:
+        trained = (self._folder_of(each) for each in self._trials if each.status == "ok")
+        records = [folder.read_record() for folder in trained if folder.record.exists()]
+        return views.metrics_for(records) if records else []
 
     def _tested(self, winner: Trial) -> dict[str, Any]:
         """Once, even if the sweep is interrupted after it."""

@@ -18,6 +18,7 @@ from meshrun.formats.events import Timed
 from meshrun.formats.prepared import PreparedData
 from meshrun.planning import warnings
 from meshrun.progress import log
+from meshrun.reports.tables import speed_of
 from meshrun.runs.lifecycle import reason_for
 from meshrun.studies.parent_run import ParentRun
 from meshrun.studies.tuning.candidates import Candidate
@@ -34,7 +35,7 @@ class Outcome:
     status: str
     reason: str | None = None
     figures: dict[str, float] = field(default_factory=dict)
-    score: float = 0.0  # images a second, on the scale of the first trial
+    score: float = 0.0  # examples a second, on the scale of the first trial
     run_dir: str | None = None
     seconds: float = 0.0
 
@@ -73,8 +74,8 @@ class Ranking(ExitStack):
                 self._time(outcome, deadline)
             except MeshrunError as error:
                 outcome.status, outcome.reason = status_of(error), reason_for(error)
-        speed = outcome.figures.get("images_per_second")
-        log.info("%s: %s", candidate.name, f"{speed:,.0f} images/s" if speed else outcome.status)
+        figures = outcome.figures
+        log.info("%s: %s", candidate.name, speed_of(figures) if figures else outcome.status)
 
     def _time(self, outcome: Outcome, deadline: float) -> None:
         candidate, leader = outcome.candidate, self.leader

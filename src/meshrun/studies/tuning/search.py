@@ -76,7 +76,7 @@ def plan_or_tune(job: Job, hardware: Hardware, data: PreparedData | None) -> Pla
         best = tuned.recall(job, hardware) or _search_briefly(
             job, hardware, data or prepare(job.dataset)
         )
-        speed = f"{best['images_per_second']:,.0f} images/s in {best['run_dir']}"
+        speed = f"{tables.speed_of(best)} in {best['run_dir']}"
         log.info("engine: auto chose %s, which took %s.", best["name"], speed)
         job = tuned.if_tuned(job, hardware)
     log_warnings(planned := plan_job(job, hardware))

@@ -40,7 +40,7 @@ class Trial:
         """`memory` is the most that a device may hold. A start-up is aborted at `deadline`."""
         self.run, self._plan = run, run.folder.read_plan()
         self._deadline, self._limit = deadline, memory
-        self.timing = Timing(self._plan.batch_size)
+        self.timing = Timing(self._plan.batch_size, run.tokens_a_row)
 
     @contextmanager
     def started(self, cache: Path) -> Iterator[None]:
@@ -60,7 +60,7 @@ class Trial:
             yield
 
     def burst(self, seconds: float) -> float:
-        """Take steps for about `seconds`, and return the images a second."""
+        """Take steps for about `seconds`, and return the examples a second."""
         steps = max(1, round(seconds / self._step_seconds))
         taken = float(self._worker.ask({"steps": steps})["seconds"])
         self.timing.steps += steps
