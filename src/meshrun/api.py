@@ -25,6 +25,7 @@ from meshrun.versioning.revisions import checked_out
 from meshrun.workflows.clean import clean
 from meshrun.workflows.evaluate import evaluate
 from meshrun.workflows.export import export
+from meshrun.workflows.generate import generate
 from meshrun.workflows.join import join
 from meshrun.workflows.listing import find_run, list_runs
 from meshrun.workflows.predict import predict
@@ -56,6 +57,7 @@ __all__ = [
     "expand",
     "export",
     "find_run",
+    "generate",
     "join",
     "list_runs",
     "load",

@@ -4,7 +4,8 @@ import pytest
 
 from meshrun import InputError
 from meshrun.runs.saved_model import SavedModel
-from meshrun.workflows import evaluate as evaluation
+from meshrun.workflows.evaluation import photos as evaluation
+from meshrun.workflows.evaluation.datasets import dataset_for
 from tests.photos import album, splits_of, write
 
 
@@ -15,7 +16,7 @@ def scored(bare, data, name, split=None):
         "recipe": data.manifest["recipe"],
     }
     trained = SavedModel(bare.root, None, card, bare, bare.root)
-    dataset = evaluation._dataset(name, trained)
+    dataset = dataset_for(name, trained)
     with evaluation._collection(dataset, trained) as collection:
         return sorted(
             e.path for e in evaluation._chosen(collection.examples, split, dataset, trained)[1]

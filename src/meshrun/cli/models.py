@@ -1,12 +1,18 @@
 """The commands that use a trained run."""
 
+import re
+import sys
+from collections.abc import Mapping
+from itertools import islice
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from meshrun.cli.options import RUN, Json
 from meshrun.cli.terminal import show
+from meshrun.errors import InputError
 
 Run = Annotated[str, Argument(metavar="RUN", help=RUN)]
 Engine = Annotated[
@@ -15,24 +21,97 @@ Engine = Annotated[
 ]
 Python = Annotated[str | None, Option(metavar="PATH", help="Run it in another environment.")]
 
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # with those that reorder
+_LONGEST_TEXT = 200  # characters, in a line of results
+
+
+def _escaped(text: str, kept: str = "") -> str:
+    """A terminal would obey a control character."""
+    return _CONTROL.sub(lambda found: found[0] if found[0] in kept else repr(found[0])[1:-1], text)
+
+
+def _named(example: Mapping[str, Any]) -> str:
+    if "path" in example:
+        return str(example["path"])
+    return _escaped(example["text"][:_LONGEST_TEXT]) + "..." * (
+        len(example["text"]) > _LONGEST_TEXT
+    )
+
+
+class PredictCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Typer's options take one value, and `--text` takes all up to the next option."""
+        spelled, is_text, remaining = list[str](), False, iter(args)
+        for argument in remaining:
+            if is_text and not re.fullmatch(r"--[a-z-]*(=.*)?|-h", argument, re.DOTALL):
+                spelled += ["--text", argument]
+            else:
+                is_text = argument.partition("=")[0] == "--text"
+                spelled += [argument, *islice(remaining, int(argument == "--text"))]
+        return super().parse_args(ctx, spelled)
+
 
 def predict(
     model: Run,
-    paths: Annotated[list[str], Argument(metavar="FILE...", help="Images, folders or archives.")],
+    paths: Annotated[
+        list[str] | None,
+        Argument(metavar="FILE...", help="Images, folders or archives; or files of texts."),
+    ] = None,
+    text: Annotated[
+        list[str] | None, Option(metavar="TEXT...", help="Texts to label, each in quotes.")
+    ] = None,
+    text_column: Annotated[
+        str | None, Option(metavar="NAME", help="Of a table of texts. By default as in training.")
+    ] = None,
     engine: Engine = None,
     python: Python = None,
     as_json: Json = False,
 ) -> None:
-    """Label photos with a trained model."""
+    """Label photos or texts with a trained model."""
     from meshrun.workflows.predict import predict
 
-    rows = predict(model, paths, engine=engine, python=python)
-    width = max(len(row["label"]) for row in rows)
-    lines = (
-        f"{row['label']:<{width}}  {row['probabilities'][row['label']]:>6.1%}  {row['path']}"
-        for row in rows
+    if not (paths or text):
+        raise InputError("there is nothing to label. Name a FILE, or give --text.")
+    rows = predict(
+        model, paths or (), texts=text or (), text_column=text_column, engine=engine, python=python
     )
-    show(rows, "\n".join(lines), as_json=as_json)
+    width = max(len(row["label"]) for row in rows)
+
+    def line(row: Mapping[str, Any]) -> str:
+        label = row["label"]
+        return f"{_escaped(label):<{width}}  {row['probabilities'][label]:>6.1%}  {_named(row)}"
+
+    show(rows, "\n".join(map(line, rows)), as_json=as_json)
+
+
+def generate(
+    model: Run,
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="The text to continue.")],
+    tokens: Annotated[
+        int | None, Option(metavar="N", help="At most so many. By default 200.")
+    ] = None,
+    temperature: Annotated[
+        float | None, Option(metavar="T", help="0 takes the likeliest token. By default 0.8.")
+    ] = None,
+    seed: Annotated[int | None, Option(metavar="S", help="By default 0.")] = None,
+    top_k: Annotated[
+        int | None, Option(metavar="K", help="Draw from the K likeliest only.")
+    ] = None,
+    engine: Engine = None,
+    python: Python = None,
+    as_json: Json = False,
+) -> None:
+    """Continue a text with a trained language model."""
+    from meshrun.workflows.generate import generate
+
+    def write(piece: str) -> None:
+        print(_escaped(piece, "\n\t") if sys.stdout.isatty() else piece, end="", flush=True)
+
+    options = {"tokens": tokens, "temperature": temperature, "seed": seed, "top_k": top_k}
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    on_text = None if as_json else write
+    result = generate(model, prompt, on_text=on_text, engine=engine, python=python, **given)
+    show(result, "", as_json=as_json)
 
 
 def evaluate(
@@ -52,17 +131,31 @@ def evaluate(
     python: Python = None,
     as_json: Json = False,
 ) -> None:
-    """Score a trained model on labelled photos."""
-    from meshrun.reports.tables import by_class
+    """Score a trained model on labelled photos or texts, or a language model on text."""
     from meshrun.workflows.evaluate import evaluate
 
     scores = evaluate(model, dataset, split=split, engine=engine, python=python)
-    summary = "Accuracy {accuracy:.2%} and macro-F1 {macro_f1:.2%}, on {examples:,} images"
-    parts = [summary.format_map(scores), by_class(scores)]
+    text = _token_scores(scores) if "perplexity" in scores else _class_scores(scores)
+    show(scores, text, as_json=as_json)
+
+
+def _token_scores(scores: Mapping[str, Any]) -> str:
+    bits = ", {bits_per_byte:.3f} bits a byte" * (scores["bits_per_byte"] is not None)
+    start, end = "Loss {loss:.4f}, perplexity {perplexity:,.2f}", " and accuracy {accuracy:.2%}"
+    return (start + bits + end + ", on {tokens:,} tokens").format_map(scores)
+
+
+def _class_scores(scores: Mapping[str, Any]) -> str:
+    from meshrun.reports.tables import by_class
+
+    summary = "Accuracy {accuracy:.2%} and macro-F1 {macro_f1:.2%}, on {examples:,} "
+    noun = "texts" if "cut_short" in scores else "images"
+    parts = [summary.format_map(scores) + noun, by_class(scores)]
     if mistakes := scores["mistakes"]:
-        line = "\n  {path}: said {predicted} ({confidence:.0%}), is {actual}"
-        parts.append("The most confident mistakes:" + "".join(map(line.format_map, mistakes[:5])))
-    show(scores, "\n\n".join(parts), as_json=as_json)
+        line = "\n  {}: said {predicted} ({confidence:.0%}), is {actual}"
+        lines = (line.format(_named(each), **each) for each in mistakes[:5])
+        parts.append("The most confident mistakes:" + "".join(lines))
+    return _escaped("\n\n".join(parts), "\n")
 
 
 def export(

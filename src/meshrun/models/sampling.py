@@ -16,13 +16,21 @@ _PADDING, _INCOMPLETE = -1, "\N{REPLACEMENT CHARACTER}"
 
 
 def check(tokens: int, temperature: float, top_k: int | None) -> None:
-    """A ValueError starts with the name of the option."""
     if not 1 <= tokens <= MOST_TOKENS:
         raise ValueError(f"tokens should be from 1 to {MOST_TOKENS:,}; got {tokens}")
     if not 0 <= temperature < math.inf:
         raise ValueError(f"temperature should be a finite number, 0 or more; got {temperature}")
     if top_k is not None and top_k < 1:
         raise ValueError(f"top_k should be 1 or more; got {top_k}")
+
+
+def prompt_of(ids: Sequence[int], end_id: int | None) -> list[int]:
+    """An empty one is the end token, which in training comes before each document."""
+    if ids:
+        return list(ids)
+    if end_id is None:
+        raise ValueError("the prompt has no token, and the model has no end token to start from")
+    return [end_id]
 
 
 def length_for(prompts: Sequence[Sequence[int]], count: int, lengths: Sequence[int]) -> int:

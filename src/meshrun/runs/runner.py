@@ -1,6 +1,6 @@
 """Run a trained model in a worker. Inputs go through a file, so that memory does not grow."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import islice
@@ -15,7 +15,7 @@ from meshrun.data.images.photos import Form
 from meshrun.data.text.tokenizer import Tokenizer
 from meshrun.errors import InputError
 from meshrun.formats.run_folder import RunFolder
-from meshrun.formats.text_task import TextTask
+from meshrun.formats.text_task import PADDING, TextTask
 from meshrun.launch.local import WorkerSpec, run_worker
 from meshrun.sharding.plan import Layout
 
@@ -47,7 +47,12 @@ class ModelFiles:
 
     @property
     def text(self) -> TextTask | None:
-        return TextTask.from_json(self.card["text"]) if "text" in self.card else None
+        return self.task if "text" in self.card else None
+
+    @property
+    def task(self) -> TextTask:
+        """Of a model that is known to take text."""
+        return TextTask.from_json(self.card["text"])
 
     @property
     def tokenizer(self) -> Path | None:
@@ -70,6 +75,16 @@ class ModelFiles:
             )
         return tokenizer
 
+    def cut_short(self, texts: Iterable[str]) -> int:
+        """How many are longer than a classifier's row."""
+        wider = (self.encoder.rows(batch, self.task.context + 1) for batch in _batches(texts))
+        return sum(int((rows[:, -1] != PADDING).sum()) for rows in wider)
+
+
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    remaining = iter(texts)
+    return iter(lambda: list(islice(remaining, _TEXTS_AT_ONCE)), [])
+
 
 @dataclass(frozen=True)
 class Runner:
@@ -90,14 +105,13 @@ class Runner:
 
     def probabilities_of_texts(self, texts: Iterable[str]) -> NDArray[np.float32]:
         """One row a text, which is cut short as in training."""
-        encoder, context, remaining = self.model.encoder, self._task.context, iter(texts)
-        batches = iter(lambda: list(islice(remaining, _TEXTS_AT_ONCE)), [])
-        return self._of_ids("classify", (encoder.rows(batch, context) for batch in batches))
+        encoder, context = self.model.encoder, self.model.task.context
+        return self._of_ids("classify", (encoder.rows(batch, context) for batch in _batches(texts)))
 
     def row_scores(self, rows: Rows) -> dict[str, NDArray[Any]]:
         """A language model's summed `loss`, `right` and `targets` for each row of `context` + 1
         padded ids. A row's masks depend on its position, as in a run's test."""
-        size = _IDS_AT_ONCE // self._task.context + 1
+        size = _IDS_AT_ONCE // self.model.task.context + 1
         blocks = (rows[start : start + size] for start in range(0, len(rows), size))
         mask_rate = self.model.card.get("mask_rate")
         loss, right, targets = self._of_ids("score", blocks, mask_rate=mask_rate).T
@@ -108,7 +122,7 @@ class Runner:
     ) -> None:
         """`receive` gets the ids as they come, up to the end token. If it raises, the worker is
         ended. `options` are those of `Generator.continued`."""
-        window = self._checked(np.array(prompt[-self._task.context :]))
+        window = self._checked(np.array(prompt[-self.model.task.context :]))
         (output := Path(self._files["output"])).write_bytes(b"")
         with output.open("rb") as stream:
 
@@ -121,16 +135,11 @@ class Runner:
             read()
 
     @property
-    def _task(self) -> TextTask:
-        assert self.model.text
-        return self.model.text
-
-    @property
     def _files(self) -> dict[str, str]:
         return {name: str(self.model.scratch / name) for name in ("inputs", "output")}
 
     def _checked(self, ids: NDArray[Any]) -> NDArray[np.int32]:
-        if (largest := ids.max(initial=0)) >= (count := self._task.vocabulary):
+        if (largest := ids.max(initial=0)) >= (count := self.model.task.vocabulary):
             raise InputError(f"the id {largest} is beyond the model's {count:,} tokens.")
         return ids.astype(np.int32)
 
@@ -139,7 +148,7 @@ class Runner:
     ) -> NDArray[np.float32]:
         if not (count := self._write(map(self._checked, blocks))):
             raise InputError("there is no text to run the model on.")
-        task, tokens = self._task, _MOST_TOKENS
+        task, tokens = self.model.task, _MOST_TOKENS
         if task.is_language_model:
             tokens = min(tokens, _MOST_LOGITS // task.vocabulary)
         # A power of two, so that few sizes are ever compiled.

@@ -107,7 +107,7 @@ def _own_objects(folder: Path) -> Iterator[dict[str, Any]]:
         sys.modules.update(namesakes)
 
 
-def _load_pyfunc(path: str) -> Classifier:
+def _load_pyfunc(path: str) -> Any:
     card = Model.load(Path(path).parents[1]).metadata or {}
     if card.get("module", {}).get("only_in_pytorch"):
         os.environ.setdefault("KERAS_BACKEND", "torch")
@@ -128,6 +128,9 @@ def _load_pyfunc(path: str) -> Classifier:
     else:
         graph = _imported(data / "graph" / "__init__.py")
         model = importlib.import_module(".serving", graph.__name__).Predictor(path)
+    if "text" in card:
+        text, *parts = (_imported(data / f"{x}.py") for x in ("text", "encoding", "sampling"))
+        return text.TextModel(model, card, data / "tokenizer", *parts)
     return Classifier(model, card, _imported(data / "decoding.py"))
 
 

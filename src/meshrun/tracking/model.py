@@ -12,13 +12,17 @@ import numpy as np
 from mlflow import MlflowClient
 from mlflow.entities import LoggedModelOutput
 from mlflow.models import Model, ModelSignature
-from mlflow.types import ParamSchema, ParamSpec, Schema, TensorSpec
+from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
 
 from meshrun.data.images import decoding
+from meshrun.data.text import encoding
 from meshrun.errors import InputError
 from meshrun.formats.run_folder import RunFolder, model_in
+from meshrun.formats.text_task import CAUSAL_LM, TextTask
 from meshrun.formats.zipped import is_whole
+from meshrun.models import sampling
 from meshrun.models.torch import graph
+from meshrun.tracking import meshrun_text
 from meshrun.tracking.translation import model_card
 
 _LOADER = Path(__file__).with_name("meshrun_classifier.py")
@@ -76,23 +80,26 @@ def _save(folder: RunFolder, model: Model, path: Path) -> None:
         model.add_flavor(
             "keras", data="data", keras_version=versions["keras"], save_exported_model=False
         )
-    # Only a signature of dtype object accepts both image files and arrays of pixels.
-    anything = Schema([TensorSpec(np.dtype(object), (-1,))])
-    options = ParamSchema([ParamSpec("probabilities", "boolean", False)])
     back_end = "torch" if record.module and record.module.only_in_pytorch else "jax"
     pinned = [f"{name}=={versions[name]}" for name in ("keras", back_end, "mlflow")]
+    task = record.text
+    readers = ["tokenizers"] * bool(task.tokenizer) if task else ["pillow", "pillow-heif"]
+    # A process imports a name once, and may have an older model of images, whose loader lacks text.
+    loader = path / "code" / ("meshrun_text.py" if task else _LOADER.name)
     mlflow.pyfunc.save_model(
         str(path),
-        loader_module=_LOADER.stem,
+        loader_module=loader.stem,
         data_path=str(folder.model),
         code_paths=[str(_LOADER)],
         mlflow_model=model,
-        signature=ModelSignature(anything, anything, options),
-        pip_requirements=pinned
-        + [f"{name}=={version(name)}" for name in ("pillow", "pillow-heif")],
+        signature=_signature(task),
+        pip_requirements=pinned + [f"{name}=={version(name)}" for name in readers],
         metadata=model_card(record),
     )
-    shutil.copyfile(decoding.__file__, path / "data" / "decoding.py")
+    loader.with_name(_LOADER.name).rename(loader)
+    copied = {"text": meshrun_text, "encoding": encoding, "sampling": sampling}
+    for name, module in (copied if task else {"decoding": decoding}).items():
+        shutil.copyfile(str(module.__file__), path / "data" / f"{name}.py")
     if record.module:
         sources = shutil.ignore_patterns("__pycache__")
         shutil.copytree(Path(graph.__file__).parent, path / "data" / "graph", ignore=sources)
@@ -100,6 +107,24 @@ def _save(folder: RunFolder, model: Model, path: Path) -> None:
         shutil.copytree(folder.tokenizer, path / "data" / folder.tokenizer.name)
     if folder.code.is_dir():
         shutil.copytree(folder.code, path / "data" / "code", copy_function=shutil.copyfile)
+
+
+def _signature(task: TextTask | None) -> ModelSignature:
+    # Only a tensor of objects accepts both image files and arrays of pixels, or ragged rows of ids.
+    anything = Schema([TensorSpec(np.dtype(object), (-1,))])
+    inputs = Schema([ColSpec("string")]) if task and task.tokenizer else anything
+    if not (task and task.is_language_model):
+        options = [ParamSpec("probabilities", "boolean", False)]
+        return ModelSignature(inputs, anything, ParamSchema(options))
+    options = [
+        ParamSpec("tokens", "long", sampling.TOKENS),
+        ParamSpec("temperature", "double", sampling.TEMPERATURE),
+        ParamSpec("seed", "long", sampling.SEED),
+        ParamSpec("top_k", "long", 0),
+    ]
+    return ModelSignature(
+        inputs, inputs, ParamSchema(options) if task.objective == CAUSAL_LM else None
+    )
 
 
 def read_model(path: Path, name: str) -> tuple[Path, Path, dict[str, Any]]:
@@ -110,14 +135,16 @@ def read_model(path: Path, name: str) -> tuple[Path, Path, dict[str, Any]]:
     except Exception:  # whatever YAML's parser raises, or MLflow for a document of another shape
         raise _damaged(name, "MLmodel") from None
     card = model.metadata or {}
-    if not (file.with_name("decoding.py").exists() or "classes" in card):
+    is_ours = any(file.with_name(each).exists() for each in ("decoding.py", "sampling.py"))
+    if not (is_ours or "classes" in card):
         raise InputError("that is an MLflow model, but not one that meshrun trained.")
     if not ("classes" in card and model.signature):  # the signature follows the card in the file
         raise _damaged(name, "MLmodel")
     if not is_whole(file):
         raise _damaged(name, "data/model.npz" if "module" in card else "data/model.keras")
-    # A logged model that takes only pixel arrays has its image shape only in its signature.
-    card = {"image_shape": model.signature.inputs.inputs[0].shape[1:], **card}
+    if "text" not in card:
+        # A logged model that takes only pixel arrays has its image shape only in its signature.
+        card = {"image_shape": model.signature.inputs.inputs[0].shape[1:], **card}
     return file, path / "data" / "code", card
 
 

@@ -78,7 +78,8 @@ def model_card(record: Record) -> dict[str, Any]:
     if data.classes:
         card["class_order"] = order
     if task:
-        card |= {"text": task.to_json(), "mask_rate": record.settings.mask_rate}
+        card |= {"text": task.to_json(), "lengths": task.lengths}
+        card["mask_rate"] = record.settings.mask_rate
     else:
         card |= {"image_shape": data.image_shape, "resize": data.recipe.get("resize", "stretch")}
     return card | {
