@@ -296,6 +296,7 @@ def test_greedy_text_is_that_of_transformers_on_any_engine_and_from_the_server(s
     transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
     library = like_gpt2(folder := shell.root / "tiny")
     published.text_model(folder, "gpt2", "causal_lm", vocab_size=library.get_vocab_size())
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|stop|>"}))
     model = {"name": "transformers", "id": "tiny"}
     result = train(shell, objective="causal_lm", model=model, context=32, packing=False)
     meshrun.export(result["run_dir"], tmp_path / "out")
