@@ -115,6 +115,12 @@ def test_a_long_text_makes_a_few_dozen_pieces_and_a_huge_one_is_sampled(indexed,
     assert 14_000 < sum(block.size for block in found.blocks) < 26_000
 
 
+def test_a_sample_of_documents_does_not_follow_the_hash_that_split_them(indexed, monkeypatch):
+    monkeypatch.setattr(choosing, "_MOST_DOCUMENTS", 50)
+    data, index = indexed([f"note {n}" for n in range(2000)])
+    assert 35 < len(held_out(data, [index], 16).blocks) < 65
+
+
 def test_text_that_was_rolled_back_is_recognised_until_it_is_undone_or_outgrown(indexed):
     good, bad = prose(0, 5000), prose(1, 1000)
     before, rolled_back = indexed(good)[1], indexed(good + bad)[1]

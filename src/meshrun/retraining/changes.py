@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from meshrun.config.retraining import Retrain
 from meshrun.data.images.example_index import ExampleIndex
@@ -56,7 +57,8 @@ def _content(data: PreparedData, *, labelled: bool) -> str:
     labelled = labelled and bool(data.classes)
     splits = []
     for split in SPLITS:
-        columns = [data.texts(split).digests(), *([data.labels(split)] if labelled else [])]
+        columns: list[NDArray[Any]] = [data.texts(split).digests()]
+        columns += [data.labels(split)] if labelled else []
         order = np.lexsort(columns)
         splits.append([hashlib.sha256(column[order].tobytes()).hexdigest() for column in columns])
     return json_sha256([splits, labelled and data.classes])

@@ -52,7 +52,8 @@ def held_out(data: PreparedData, indexes: Sequence[TextIndex], context: int) -> 
     share = min(1, _MOST_SIZE / max(1, total), _MOST_DOCUMENTS / documents)
     sampled, unique = 0, dict[int, Block]()
     for block in _blocks(data, size):
-        if (digest := int(digests_of([bytes(block.symbols)])[0])) < share * 2**64:
+        # Not a document's own hash, which is high for all of validation, since it chose the split.
+        if (digest := int(digests_of([b"block" + bytes(block.symbols)])[0])) < share * 2**64:
             sampled += block.size
             unique.setdefault(digest, block)
     blocks = [block for block in unique.values() if block.size]
@@ -94,7 +95,7 @@ def _has_seen_passages(
     _, kinds, counts = np.unique(hashes, return_inverse=True, return_counts=True)
     is_seen, is_boilerplate = known.any(axis=0), known.all(axis=0) & (counts[kinds] >= _BOILERPLATE)
 
-    def has(chosen: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    def has(chosen: Any) -> NDArray[np.bool_]:
         return np.bincount(owners[chosen], minlength=len(blocks)) > 0
 
     return has(is_seen & ~is_boilerplate) | (has(is_seen) & ~has(~is_seen))

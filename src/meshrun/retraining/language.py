@@ -22,7 +22,7 @@ _MOST_COUNTED, _COUNTED_AT_ONCE = 2**26, 2**20  # training tokens, for their fre
 
 class Trained(NamedTuple):
     model: SavedModel
-    index: TextIndex
+    seen: TextIndex
 
     @property
     def task(self) -> TextTask:
@@ -33,17 +33,17 @@ class Trained(NamedTuple):
 def compare_losses(job: Job, data: PreparedData, models: Sequence[Trained]) -> Losses:
     """`models` are the challenger, and the champion if there is one."""
     contexts, ours = [each.task.context for each in models], models[0]
-    text = held_out(data, [each.index for each in models], max(contexts))
+    text = held_out(data, [each.seen for each in models], max(contexts))
     sizes = _by_piece(text, [block.size for block in text.blocks])
     is_masked = ours.task.objective == MASKED_LM
-    unit = "masked token" if is_masked else ours.index.unit
+    unit = "masked token" if is_masked else ours.seen.unit
     facts = Losses(unit, sizes, int(sizes.sum()), text.left_out, text.is_sample)
     if len(sizes) < FEWEST_PIECES:
         return facts
 
     # Masks depend on a token's row and column, so masked models get the very same rows.
     readings = [_read(text, data, ours if is_masked else each) for each in models]
-    losses, targets = [], []
+    losses, targets = list[NDArray[Any]](), list[NDArray[Any]]()
     for each, blocks in zip(models, readings, strict=True):
         rows, owners = rows_of(blocks, each.task, min(contexts) if is_masked else each.task.context)
         found = runner_of(job, each.model).row_scores(rows) if len(rows) else {}
