@@ -241,6 +241,7 @@ def test_a_sweep_of_tokenizers_ranks_by_bits_a_byte(new_workspace):
     result = shell.json("sweep", "shakespeare", "--vary=tokenizer=characters,pieces")
     assert result["monitor"] == (bits := "validation_bits_per_byte")
     best = result["best"]
+    assert result["lines"] == [f"tokenizer: {best['settings']['tokenizer']}"]
     assert best["score"] == best["result"][bits] == min(x["score"] for x in result["trials"])
     assert all(x["curve"][-1][1] <= x["score"] * 1.0001 for x in result["trials"])
     for text in (result["table"], Path(result["report"]).read_text()):
@@ -257,9 +258,9 @@ def test_a_sweep_of_tokenizers_ranks_by_bits_a_byte(new_workspace):
 
 @pytest.mark.full
 def test_tune_and_regress_measure_tokens(made):
-    tuned = made.shell.json("tune", "masked", "--engines=jax", "--budget=25")
+    tuned = made.shell.json("tune", "shakespeare", "--engines=jax")
     figures = tuned["variants"][0]["result"]
-    assert 5 < figures["tokens_per_second"] / figures["images_per_second"] < 32
+    assert figures["tokens_per_second"] == pytest.approx(16 * figures["images_per_second"])
     regressed = meshrun.regress(
         "shakespeare", sys.executable, sys.executable, budget=1, workspace=made.workspace
     )

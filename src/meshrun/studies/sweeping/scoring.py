@@ -28,7 +28,7 @@ def monitoring(job: Job, values: space.Space) -> tuple[Job, bool]:
             "score ranks them. Only a causal_lm with packing can vary its tokenizer or context in "
             "a sweep. `meshrun compare` can vary any key."
         )
-    return job.varied({"monitor": LOSS}), True
+    return job if job.config.monitor == LOSS else job.varied({"monitor": LOSS}), True
 
 
 def _value(config: Experiment, key: str) -> object:
