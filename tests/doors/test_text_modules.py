@@ -68,7 +68,7 @@ def full(*values):
 def shell(new_workspace):
     pytest.importorskip("transformers")
     shell, draw = new_workspace(PARAMS), random.Random(0)
-    texts = (" ".join(draw.choices(WORDS, k=draw.choice([2, 5, 9, 25, 40]))) for _ in range(160))
+    texts = (" ".join(draw.choices(WORDS, k=draw.choice([2, 5, 9, 25, 40]))) for _ in range(260))
     lines = (json.dumps({"text": text, "label": draw.choice(CLASSES)}) for text in texts)
     (shell.root / "notes.jsonl").write_text("\n".join(lines))
     (shell.root / "my_models.py").write_text(OWN)
@@ -156,7 +156,9 @@ def assert_loads_as(folder, objective, *modules):
     assert not any(report.values())
     if objective == "classification":
         assert model.config.id2label == dict(enumerate(CLASSES))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    is_imposed = model.config.model_type == "qwen2"  # of which the export warns
+    auto = transformers.PreTrainedTokenizerFast if is_imposed else transformers.AutoTokenizer
+    tokenizer = auto.from_pretrained(folder)
     inputs = tokenizer(TEXTS, padding=True, return_tensors="pt")
     encoder = runpy.run_path(folder / "encoding.py")["Encoder"].load(folder)
     rows = inputs.input_ids.masked_fill(inputs.attention_mask == 0, -1)

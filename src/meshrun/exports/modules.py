@@ -36,6 +36,12 @@ def write(file: ModuleFile, manifest: Mapping[str, Any], folder: Path) -> None:
         write_json(folder / "config.json", description["config"] | (labels if classes else {}))
         if "photo" in manifest:
             write_json(folder / "preprocessor_config.json", processor_config(manifest))
+        if facts.get("imposed_tokenizer") and not description["text"]["is_models_own"]:
+            log.warning(
+                "For this family AutoTokenizer always takes %s, which may give other ids than the "
+                "run's tokenizer. Load that with PreTrainedTokenizerFast.from_pretrained.",
+                facts["imposed_tokenizer"],
+            )
         for name, source in facts["code"].items():
             (folder / name).write_text(source, "utf-8")
         if description["lora"]:

@@ -52,6 +52,7 @@ def build(
     with loader.explained():
         stored, facts = for_export(module, fresh, example)
     facts |= {"auto_class": auto, "tied": sorted(getattr(module, "all_tied_weights_keys", ()))}
+    facts["imposed_tokenizer"] = _imposed_tokenizer(config.model_type)
     for each in module.modules():  # only now, so that an exported model generates with its cache
         if getattr(getattr(each, "config", None), "use_cache", False):
             each.config.use_cache = False
@@ -65,6 +66,15 @@ def build(
         for_export=facts,
         pad_id=pad_id if pad_id in range(task.vocabulary) else None,
     )
+
+
+def _imposed_tokenizer(family: str) -> str | None:
+    """The class that AutoTokenizer takes for this family, whatever a folder's files say."""
+    from transformers.models.auto import tokenization_auto as auto
+
+    is_imposed = family in getattr(auto, "MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS", ())
+    name = auto.TOKENIZER_MAPPING_NAMES.get(family)
+    return name if is_imposed and name != "TokenizersBackend" else None
 
 
 def _counts_from_padding(module: Any) -> bool:
