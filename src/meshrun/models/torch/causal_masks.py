@@ -26,7 +26,9 @@ def replaced(graph: Mapping[str, Any], length: int) -> dict[str, Any]:
             return False
         if steps[-1].dtype != "bool" or (steps[-1].shape or [])[-2:] != [length, length]:
             return False
-        values = interpreter.run(steps, {INPUT: np.zeros((1, length))}, {}.__getitem__)
+        values = interpreter.run(
+            steps, {INPUT: np.zeros((1, length))}, dict[str, Any]().__getitem__
+        )
         return bool(np.all(ops.convert_to_numpy(plain(values[mask])) == np.tri(length, dtype=bool)))
 
     def changed(node: Node) -> Node:
