@@ -199,6 +199,14 @@ def test_generation_compiles_nothing_after_its_first_token(singer, mesh_of_eight
     assert bytes(text) == (b" cat\n" + VERSE.encode() * 2)[:40]
 
 
+def test_a_warning_names_what_the_tokenizer_lacks_of_a_prompt():
+    from meshrun.data.text.tokenizer import Tokenizer
+    from meshrun.workflows.generate import _lacking
+
+    assert _lacking("a€bé€", Tokenizer.characters("ab")) == ["é", "€"]
+    assert _lacking("a€bé€", Tokenizer.bytes()) == []
+
+
 @full
 def test_a_terminal_gets_no_control_character_from_the_model(singer):
     ours, theirs = pty.openpty()

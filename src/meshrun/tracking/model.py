@@ -116,15 +116,15 @@ def _signature(task: TextTask | None) -> ModelSignature:
     if not (task and task.is_language_model):
         options = [ParamSpec("probabilities", "boolean", False)]
         return ModelSignature(inputs, anything, ParamSchema(options))
+    if task.objective != CAUSAL_LM:
+        return ModelSignature(inputs, inputs)
     options = [
         ParamSpec("tokens", "long", sampling.TOKENS),
         ParamSpec("temperature", "double", sampling.TEMPERATURE),
         ParamSpec("seed", "long", sampling.SEED),
         ParamSpec("top_k", "long", 0),
     ]
-    return ModelSignature(
-        inputs, inputs, ParamSchema(options) if task.objective == CAUSAL_LM else None
-    )
+    return ModelSignature(inputs, inputs, ParamSchema(options))
 
 
 def read_model(path: Path, name: str) -> tuple[Path, Path, dict[str, Any]]:

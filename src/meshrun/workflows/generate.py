@@ -73,7 +73,10 @@ def _ids(prompt: str, trained: SavedModel) -> list[int]:
 
 
 def _lacking(prompt: str, tokenizer: Tokenizer) -> list[str]:
-    """The characters that become the unknown token, or no token."""
-    unknown = tokenizer.library.token_to_id(tokenizer.settings.get("unk_token") or "")
-    found = {x: tokenizer.encode(x)[len(tokenizer.start) :] for x in sorted(set(prompt))}
-    return [x for x, ids in found.items() if unknown in ids or not (ids or x.isspace())]
+    """The parts that become the unknown token."""
+    prompt, library = prompt.encode(errors="replace").decode(), tokenizer.library
+    unknown = library.token_to_id(tokenizer.settings.get("unk_token") or "")
+    whole = library.encode(prompt, add_special_tokens=False)
+    places = zip(whole.ids, whole.offsets, strict=True)
+    parts = {prompt[start:stop] for token, (start, stop) in places if token == unknown}
+    return sorted(parts)
