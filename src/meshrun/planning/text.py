@@ -108,6 +108,11 @@ def _check(config: Experiment, data: PreparedData) -> None:
             f"objective: classification needs labels, and {dataset} has none. "
             f"{labels or 'For'} a language model write `objective: causal_lm`."
         )
+    if config.objective == CLASSIFICATION and len(data.classes) == 1:
+        raise InputError(
+            f"objective: {dataset} has only one class, {data.classes[0]!r}, and a classifier needs "
+            "two or more."
+        )
     if config.augment:
         raise InputError(f"augment: it changes images, and {dataset} has text. Leave it out.")
     if name == "timm" or (name in models.MODELS and name != _BUILT_IN):
