@@ -56,7 +56,7 @@ def build(
         with computing_in(precision):
             return _build_own(*own.builder(model, text), shape, num_classes, text)
     arguments.pop("lora", None)
-    if arguments.get("freeze") is not True:  # `freeze` applies a regular expression
+    if text or arguments.get("freeze") is not True:  # `frozen.freeze` applies it
         arguments.pop("freeze", None)
     given = arguments | {"text": text} if text else arguments
     try:
