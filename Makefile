@@ -81,7 +81,7 @@ bench-accuracy: setup  ## Test accuracy of mnist on 5 seeds, and of mnist-sharde
 bench-engines: setup-all  ## Accuracy under Adam on each engine; mnist-tpu; resnet50-synthetic-small
 	.venv/bin/python -m benchmarks.engines
 
-bench-models: setup-all  ## 75 families of timm and transformers on JAX and TensorFlow, against PyTorch
+bench-models: setup-all  ## 75 families of timm and transformers, and 16 models of text, on JAX and TensorFlow, against PyTorch
 	.venv/bin/python -m benchmarks.models $(ARGS)
 
 bench-photos: setup-all  ## With PHOTOS=FOLDER: preparing, memory, one changed photo, `photos`, and cassava's recipe

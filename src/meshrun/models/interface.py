@@ -58,7 +58,7 @@ class Output(NamedTuple):
 class Model(Protocol):
     trainable: Sequence[Variable]
     non_trainable: Sequence[Variable]
-    flops: int  # of training on one example; known once a training step has been traced
+    flops: int  # of training on one example; as the latest training step was traced
     lengths: Sequence[int]  # to which padded inputs may be cut with the same result, if any
 
     def initial_value(self, variable: Variable, part: Part = ()) -> NDArray[Any]:

@@ -37,15 +37,17 @@ def build(
     elif model["name"] == "transformers":
         from meshrun.models.torch.from_transformers.images import build as make
     else:
-        make = _own
+        make = partial(_own, text=text)
     torch.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
     return make(model, shape, classes)
 
 
-def _own(model: Mapping[str, Any], shape: Sequence[int], classes: int) -> Built:
-    builder, arguments = own.builder(model)
+def _own(
+    model: Mapping[str, Any], shape: Sequence[int], classes: int, text: TextTask | None
+) -> Built:
+    builder, arguments = own.builder(model, text)
     module = builder(tuple(shape), classes, **arguments)
     call = {"name": model["name"], "input_shape": list(shape), "arguments": arguments}
     keys = list(module.state_dict()) if isinstance(module, torch.nn.Module) else []

@@ -110,8 +110,7 @@ class GraphModel:
             for v, old in zip(self.non_trainable, weights[1], strict=True)
         ]
         transposed = {v.path for v in self.variables if isinstance(v, Transposed)}
-        flops = _flops(graph, values, {variable.path for variable in self.trainable}, transposed)
-        self.flops = max(flops, self.flops)  # of the longest rows so far
+        self.flops = _flops(graph, values, {v.path for v in self.trainable}, transposed)
         return Output(output, new)
 
     def _values(
