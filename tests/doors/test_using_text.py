@@ -15,6 +15,7 @@ import httpx
 import numpy as np
 import pytest
 from scipy.special import log_softmax
+from tokenizers import decoders
 
 import meshrun
 from meshrun import InputError
@@ -303,6 +304,8 @@ def server(shell, result, folder):
 def test_greedy_text_is_that_of_transformers_on_any_engine_and_from_the_server(shell, tmp_path):
     transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
     library = like_gpt2(folder := shell.root / "tiny")
+    library.decoder = decoders.ByteLevel()
+    library.save(str(folder / "tokenizer.json"))
     published.text_model(folder, "gpt2", "causal_lm", vocab_size=library.get_vocab_size())
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|stop|>"}))
     model = {"name": "transformers", "id": "tiny"}
