@@ -328,3 +328,15 @@ def test_a_bucket_gives_what_a_folder_gives(prepare, monkeypatch):
     finally:
         bucket.rm("/texts", recursive=True)
     assert here.manifest["splits"]["test"] == 9
+
+
+def test_without_labels_no_file_and_no_row_is_left_out(prepare):
+    files = {f"notes/{year}/{n}.md": f"note {n} of {year}" for year in (1, 2) for n in range(9)}
+    files |= {"notes/top.md": "on top", "notes/rows.csv": table([("a row", "x"), ("blank", "")])}
+    data = prepare(files, path="notes", label_column=False)
+    assert (data.classes, sum(data.manifest["splits"].values())) == ([], 21)
+
+
+def test_prose_is_taken_neither_for_an_archive_nor_for_a_table(prepare):
+    prose = "x" * 256 + "mustard\nimages, text, and video\n" * 20
+    assert prepare({"prose.txt": prose}, text_column="text").is_one_text

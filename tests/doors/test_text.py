@@ -111,3 +111,12 @@ def test_keras_models_of_ones_own_train_unless_they_see_the_future(shell):
     assert shell.json("train", "gpt", *bag)["test_accuracy"] == 1
     refused = shell.run("meshrun", "train", "gpt", '--set=model={name: "own:peeking"}', status=2)
     assert "depend on later tokens" in refused.stderr
+
+
+@full
+def test_a_sweeps_trial_on_tensorflow_inherits_nothing_from_the_one_before(shell):
+    keys = [*MASKED, "--set=engine=tensorflow"]
+    trials = shell.json("sweep", "gpt", *keys, "--vary=optimizer.learning_rate=0.01,0.03")["trials"]
+    rate = trials[1]["settings"]["optimizer.learning_rate"]
+    alone = shell.json("train", "gpt", *keys, f"--set=optimizer.learning_rate={rate}")
+    assert trials[1]["score"] == pytest.approx(alone["validation_loss"], rel=1e-6)

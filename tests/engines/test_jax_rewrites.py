@@ -69,6 +69,12 @@ def test_pointwise_convolution(size, stride, padding):
     assert_same_conv((2, *size, 4), 1, stride, padding)
 
 
+def test_dense_layer_on_sequences():
+    layer = layers.Dense(3, kernel_initializer=keras.initializers.Constant(np.eye(4, 3) + 1))
+    layer.build((2, 5, 4))
+    assert_same_maths(layer, "call", (2, 5, 4))
+
+
 @settings(max_examples=8)
 @given(pairs(7, 10), pairs(1, 3), pairs(1, 3), st.tuples(pairs(0, 2), pairs(0, 2)), pairs(1, 3))
 def test_depthwise_convolution_of_a_traced_module(size, kernel, strides, padding, dilation):

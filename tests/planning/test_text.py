@@ -73,6 +73,8 @@ def settle(workspace, datasets):
         ("text", {}, {"tokenizer": "bytes", "context": 128, "packing": True, "vocabulary": 258}),
         ("text", {"tokenizer": "characters"}, {"vocabulary": 14, "end_id": 11, "mask_id": 12}),
         ("documents", {"objective": "classification"}, {"packing": False}),
+        ("text", {"tokenizer": "bert", "context": 8}, {"loses_text": True}),
+        ("text", {"tokenizer": "gpt2", "context": 8}, {"loses_text": None}),
         (
             "text",
             {"model": model("gpt2")},
@@ -119,6 +121,8 @@ def test_the_task_follows_the_data_and_the_model(settle, data, keys, expected):
         ("text", {"model": "resnet18"}, "model.name: resnet18 takes only images"),
         ("text", {"model": {"name": "timm", "id": "x"}}, "model.name: timm takes only images"),
         ("text", {"model": model("vit")}, "model.id: vit takes only images"),
+        ("text", {"mask_rate": 0.3}, "mask_rate: it is for masked_lm"),
+        ("text", {"model": {"name": "gpt", "freeze": True}}, "model.freeze: .*init_from"),
         ("text", {"packing": False}, "packing: .* one long text"),
         ("text", {"model": model("bare")}, "tokenizer: bare has no tokenizer.json"),
         ("text", {"tokenizer": "./absent"}, "tokenizer: there is no folder ./absent"),
@@ -209,3 +213,10 @@ def test_a_tokenizer_of_the_hub_is_had_again_offline_and_with_few_imports(bare, 
         "*sys.modules.keys() & {'tokenizers', 'torch', 'transformers'})"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == [expected]
+
+
+def test_an_id_beyond_the_vocabulary_is_placed_in_its_file_and_not_in_its_split(tmp_path):
+    np.save(tmp_path / "all.npy", np.where(np.arange(2000) == 1990, 999, 1))
+    data = prepared(workspace := Workspace(tmp_path), source="tokens", path="all.npy")
+    with pytest.raises(InputError, match="id 999 at position 1990"):
+        tokenised(experiment(tokenizer="bytes"), data, workspace)

@@ -9,7 +9,8 @@ from scipy.special import log_softmax
 
 import meshrun
 from meshrun.data.sources.source import Profile
-from meshrun.formats.text_task import PADDING
+from meshrun.formats.text_task import PADDING, TextTask
+from meshrun.models.keras import factory
 from meshrun.training.batches import Epoch
 from tests.training import texts
 from tests.training.in_process import train_here
@@ -91,3 +92,12 @@ def test_tokens_a_second_count_no_padding(train, data):
     trained = events(train("objective=classification"), "trained")[-1]
     letters = np.mean([len(text) for text in data.texts("train")])
     assert trained["tokens_per_second"] == pytest.approx(trained["images_per_second"] * letters)
+
+
+def test_under_lora_a_classifiers_new_head_trains():
+    task = TextTask.from_json({"objective": "classification", "context": 8, "vocabulary": 9})
+    model = {"name": "gpt", "layers": 1, "width": 8, "lora": {"rank": 2, "match": "mlp_in"}}
+    variables = factory.describe(model, [8], 3, task)["variables"]
+    adapters = [f"block_0_mlp_in/kernel.lora_{each}" for each in "AB"]
+    trained = [each["path"] for each in variables if each["trainable"]]
+    assert trained == ["logits/kernel", "logits/bias", *adapters]

@@ -124,7 +124,7 @@ def plan(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Resolve and draw an experiment's sharding plan. It needs no download and no devices."""
+    """Resolve and draw an experiment's sharding plan. It needs no devices, and no data but text."""
     from meshrun.planning import detection, job, plans
     from meshrun.sharding.tiles import batch_name, sketch
     from meshrun.versioning.datasets import quick_profile

@@ -13,6 +13,7 @@ from typer.core import TyperCommand
 from meshrun.cli.options import RUN, Json
 from meshrun.cli.terminal import show
 from meshrun.errors import InputError
+from meshrun.reports.excerpts import printable, visible
 
 Run = Annotated[str, Argument(metavar="RUN", help=RUN)]
 Engine = Annotated[
@@ -21,19 +22,13 @@ Engine = Annotated[
 ]
 Python = Annotated[str | None, Option(metavar="PATH", help="Run it in another environment.")]
 
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")  # with those that reorder
 _LONGEST_TEXT = 200  # characters, in a line of results
-
-
-def _escaped(text: str, kept: str = "") -> str:
-    """A terminal would obey a control character."""
-    return _CONTROL.sub(lambda found: found[0] if found[0] in kept else repr(found[0])[1:-1], text)
 
 
 def _named(example: Mapping[str, Any]) -> str:
     if "path" in example:
         return str(example["path"])
-    return _escaped(example["text"][:_LONGEST_TEXT]) + "..." * (
+    return printable(example["text"][:_LONGEST_TEXT]) + "..." * (
         len(example["text"]) > _LONGEST_TEXT
     )
 
@@ -79,7 +74,7 @@ def predict(
 
     def line(row: Mapping[str, Any]) -> str:
         label = row["label"]
-        return f"{_escaped(label):<{width}}  {row['probabilities'][label]:>6.1%}  {_named(row)}"
+        return f"{printable(label):<{width}}  {row['probabilities'][label]:>6.1%}  {_named(row)}"
 
     show(rows, "\n".join(map(line, rows)), as_json=as_json)
 
@@ -105,7 +100,7 @@ def generate(
     from meshrun.workflows.generate import generate
 
     def write(piece: str) -> None:
-        print(_escaped(piece, "\n\t") if sys.stdout.isatty() else piece, end="", flush=True)
+        print(visible(piece) if sys.stdout.isatty() else piece, end="", flush=True)
 
     options = {"tokens": tokens, "temperature": temperature, "seed": seed, "top_k": top_k}
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
@@ -155,7 +150,7 @@ def _class_scores(scores: Mapping[str, Any]) -> str:
         line = "\n  {}: said {predicted} ({confidence:.0%}), is {actual}"
         lines = (line.format(_named(each), **each) for each in mistakes[:5])
         parts.append("The most confident mistakes:" + "".join(lines))
-    return _escaped("\n\n".join(parts), "\n")
+    return visible("\n\n".join(parts))
 
 
 def export(

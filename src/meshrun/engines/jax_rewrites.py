@@ -35,7 +35,15 @@ def replacements(layer: keras.Layer) -> dict[str, Callable[..., Any]]:
         and math.prod(layer.kernel_size) <= jax_depthwise.MOST_TAPS
     ):
         return {"call": partial(_depthwise, layer)}
+    if type(layer) is layers.Dense and layer.activation is keras.activations.linear:
+        return {"call": partial(_dense_by_rows, layer)}
     return {}
+
+
+def _dense_by_rows(layer: layers.Dense, inputs: Array, training: bool | None = None) -> Any:
+    """With more than two axes, XLA copies the input transposed for the kernel's gradient."""
+    rows = type(layer).call(layer, inputs.reshape(-1, inputs.shape[-1]), training)
+    return rows.reshape(*inputs.shape[:-1], -1)
 
 
 def _depthwise(layer: layers.DepthwiseConv2D, inputs: Array) -> Any:

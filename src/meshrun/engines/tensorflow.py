@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from importlib import metadata
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -112,8 +113,9 @@ def _on_host(value: NDArray[Any]) -> Array:
 
 def _take_over(own: State, given: State) -> None:
     """A graph reads the variables that it was traced with, so another state is copied to them."""
-    if own.trainable and own.trainable[0] is not given.trainable[0]:
-        tf.nest.map_structure(lambda ours, theirs: ours.assign(theirs), own, given)
+    for ours, theirs in zip(chain(*own), chain(*given), strict=True):
+        if ours is not theirs:
+            ours.assign(theirs)
 
 
 class TensorFlowEngine(Compiler):

@@ -26,7 +26,8 @@ def targets_of(record: Record) -> tuple[object, ...]:
 
 def predicts_whole_text(record: Record) -> bool:
     """If so, its bits a byte are those of the same bytes under any tokenizer and context."""
-    return bool((task := record.text) and task.objective == CAUSAL_LM and task.packing)
+    task = record.text
+    return bool(task and task.objective == CAUSAL_LM and task.packing and not task.loses_text)
 
 
 def common_measure(records: Sequence[Record]) -> str | None:

@@ -21,6 +21,7 @@ class TextTask(Document):
     tokenizer: str | None  # its name. None for `source: tokens` without one
     tokenizer_sha256: str | None
     is_models_own: bool  # the tokenizer is that of the published model, or there is none
+    loses_text: bool | None = None  # its ids do not give all of the text back
 
     @property
     def is_language_model(self) -> bool:

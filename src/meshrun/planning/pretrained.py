@@ -1,12 +1,14 @@
 """Fetch a ResNet's pretrained weights, and store them under the model's own variable paths."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from meshrun.data.text.tokenizer import BYTES, CHARACTERS
 from meshrun.errors import InputError, TransientError
 from meshrun.files import atomic, sha256_of
 from meshrun.formats.zipped import checked_members
@@ -14,6 +16,7 @@ from meshrun.models import LIBRARIES, code
 from meshrun.models.keras import resnet
 from meshrun.planning.job import Job
 from meshrun.planning.modules import folder_digest, traced_module
+from meshrun.planning.text_models import TextModel, local, named_tokenizer
 from meshrun.privacy import redact
 from meshrun.progress import log
 from meshrun.sharding.plan import Plan, format_shape
@@ -46,6 +49,20 @@ IMAGENET = {
         "773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb",
     ),
 }
+
+
+def tokenizer_digest(job: Job) -> str | None:
+    """Of one in a file or a folder. `characters` follows the data, and the Hub is not watched."""
+    name, model, workspace = job.config.tokenizer, job.config.model, job.workspace
+    is_models_own = model["name"] == "transformers" and name in (None, model["id"])
+    place = model["id"] if is_models_own else name
+    if name in (CHARACTERS, BYTES) or not (place and local(place, workspace)):
+        return None
+    with suppress(InputError):  # if it is needed, planning says what is wrong
+        if not is_models_own:
+            return named_tokenizer(place, workspace).sha256
+        return own.sha256 if (own := TextModel.of(model, workspace).tokenizer(workspace)) else None
+    return None
 
 
 def weights_digest(job: Job) -> str | None:

@@ -3,6 +3,7 @@
 Each error starts with a key of the experiment.
 """
 
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +15,10 @@ from meshrun.data.text.token_cache import tokens_of
 from meshrun.data.text.tokenizer import BYTES, CHARACTERS, END, MASK, Tokenizer, id_in
 from meshrun.errors import InputError
 from meshrun.files import json_sha256
+from meshrun.formats.comparable import IN_THE_TARGETS
 from meshrun.formats.prepared import PreparedData
 from meshrun.formats.run_folder import RunFolder
-from meshrun.formats.text_task import CLASSIFICATION, MASKED_LM, TextTask
+from meshrun.formats.text_task import CAUSAL_LM, CLASSIFICATION, MASKED_LM, TextTask
 from meshrun.formats.tokens import MANIFEST, Tokens
 from meshrun.planning.text_models import (
     Limit,
@@ -29,7 +31,6 @@ from meshrun.progress import log
 
 DEFAULT_CONTEXT = 128
 MAX_VOCABULARY = 2**24  # of ids without a tokenizer. The largest published ones have 2**18
-_TEXT_KEYS = ("objective", "tokenizer", "context", "packing", "mask_rate")
 _BUILT_IN = "gpt"
 _IDS_AT_ONCE = 2**22
 
@@ -47,7 +48,7 @@ _said: set[tuple[Workspace, str]] = set()
 def check_not_text(config: Experiment) -> None:
     """For an experiment on images."""
     images = f"the data set {config.dataset} has images"
-    for key in _TEXT_KEYS:
+    for key in IN_THE_TARGETS:
         if getattr(config, key) != Experiment.model_fields[key].default:
             what = config.objective if key == "objective" else "this key"
             raise InputError(f"{key}: {what} is for text, and {images}. Leave it out.")
@@ -89,7 +90,7 @@ def _key(
     files = [file for place in places for file in (place, *place.glob("*")) if file.is_file()]
     return json_sha256(
         [
-            config.model_dump(mode="json", include={"model", *_TEXT_KEYS}),
+            config.model_dump(mode="json", include={"model", *IN_THE_TARGETS}),
             [str(workspace.root), data.fingerprint, tokenizer and tokenizer.sha256],
             {str(file): file.stat().st_mtime_ns for file in files},
         ]
@@ -112,6 +113,14 @@ def _check(config: Experiment, data: PreparedData) -> None:
         raise InputError(
             f"objective: {dataset} has only one class, {data.classes[0]!r}, and a classifier needs "
             "two or more."
+        )
+    if config.mask_rate and config.objective != MASKED_LM:
+        raise InputError(f"mask_rate: it is for {MASKED_LM}, not {config.objective}. Leave it out.")
+    is_tuned_head = config.init_from and config.objective == CLASSIFICATION
+    if name == _BUILT_IN and config.model.get("freeze") is True and not is_tuned_head:
+        raise InputError(
+            "model.freeze: `true` trains only the head of a classifier that has an `init_from`. "
+            "Leave it out, or write a regular expression of the variables to freeze."
         )
     if config.augment:
         raise InputError(f"augment: it changes images, and {dataset} has text. Leave it out.")
@@ -171,10 +180,20 @@ def _settled(
         tokenizer=tokenizer.name if tokenizer else None,
         tokenizer_sha256=tokenizer.sha256 if tokenizer else None,
         is_models_own=is_own,
+        loses_text=(packing and _loses_text(tokenizer, data)) or None,
     )
     _check_rows(task, tokens, data)
     _describe(task, tokens, workspace)
     return Tokenised(task, tokenizer, tokens)
+
+
+def _loses_text(tokenizer: Tokenizer | None, data: PreparedData) -> bool:
+    """As BERT's loses letter case and line breaks. The start of the validation split shows it."""
+    if not tokenizer or data.kind != "text":
+        return False
+    texts = [text for text, _ in islice(data.texts("validation").chunks(2**10), 32)]
+    again = (tokenizer.decode(list(map(int, ids))) for ids in tokenizer.ids_of(texts))
+    return any(text.strip() != other.strip() for text, other in zip(texts, again, strict=True))
 
 
 def _context(config: Experiment, model: TextModel | None) -> int:
@@ -289,11 +308,12 @@ def _check_ids(tokens: Tokens, data: PreparedData, limit: Limit | None) -> None:
             for start in range(0, len(ids), _IDS_AT_ONCE)
             if (beyond := ids[start : start + _IDS_AT_ONCE] >= count).any()
         )
-        is_file = data.kind == "tokens"
+        is_file, found = data.kind == "tokens", ids[position]
+        position += data.origin["starts"][split] if is_file else 0
         raise InputError(
             f"{'dataset' if is_file else 'tokenizer'}: "
             f"{data.origin['files'][split] if is_file else f'the tokenised {split} split'} has the "
-            f"id {ids[position]} at position {position}, counted from 0, which is beyond the "
+            f"id {found} at position {position}, counted from 0, which is beyond the "
             f"vocabulary: {origin}."
         )
 
@@ -328,6 +348,8 @@ def _describe(task: TextTask, tokens: Tokens, workspace: Workspace) -> None:
         f"{task.vocabulary:,}",
         "; ".join(f"{x} {tokens.count(x):,} in {count:,} rows" for x, count in rows.items()),
     )
+    if task.loses_text and task.objective == CAUSAL_LM:
+        log.warning("%s drops some of the text, so bits a byte come out too low.", task.tokenizer)
     if any(map(tokens.cut_short, rows)):
         log.warning(
             "Texts that were cut short for a context of %s: %s.",

@@ -53,7 +53,8 @@ def listening(job: Job) -> list[str]:
 def memory(job: Job, hardware: Hardware, plan: Plan, given: int | None = None) -> list[str]:
     """Warn if the plan needs more than `given` bytes per device, or than the devices have."""
     gradients = sum(math.prod(v.shard_shape) * v.itemsize for v in plan.variables if v.trainable)
-    gradients *= 1 + (plan.accumulate > 1)  # and their sums
+    by_length = job.text and len(job.text.task.lengths) > 1 and plan.accelerator == "cpu"
+    gradients *= 2 if plan.accumulate > 1 or by_length else 1  # with their sums
     example = shapes(job).activation_bytes + math.prod(job.profile.input_shape)
     batch = example * plan.batch_at_once // plan.ways(plan.batch_axes)
     needed = plan.bytes_per_device + gradients + batch

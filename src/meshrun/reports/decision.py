@@ -7,6 +7,7 @@ from typing import Any
 
 from meshrun.errors import some
 from meshrun.progress import aligned, size
+from meshrun.reports.excerpts import printable
 
 Decision = Mapping[str, Any]
 Block = str | list[list[str]]  # a paragraph, or a table
@@ -173,17 +174,12 @@ def _render(
     for title, blocks in _sections(decision):
         parts += [heading(title)] * bool(title)
         parts += [
-            paragraph(_inert(block))
+            paragraph(printable(block))
             if isinstance(block, str)
-            else table([list(map(_inert, row)) for row in block])
+            else table([list(map(printable, row)) for row in block])
             for block in blocks
         ]
     return "\n\n".join(parts)
-
-
-def _inert(text: str) -> str:
-    """A parameter or a file's name must not control a terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 def as_text(decision: Decision) -> str:

@@ -10,15 +10,13 @@ from numpy.typing import NDArray
 from meshrun.config.retraining import Retrain
 from meshrun.data.images.example_index import ExampleIndex
 from meshrun.data.images.examples import SPLITS
-from meshrun.data.text.tokenizer import BYTES, CHARACTERS
 from meshrun.files import json_sha256
 from meshrun.formats.prepared import PreparedData
 from meshrun.formats.record import Record
 from meshrun.formats.text_task import CLASSIFICATION
 from meshrun.models import code
 from meshrun.planning.job import Job
-from meshrun.planning.pretrained import weights_digest
-from meshrun.planning.text_models import TextModel, local, named_tokenizer
+from meshrun.planning.pretrained import tokenizer_digest, weights_digest
 from meshrun.runs.origins import origin_of
 from meshrun.tracking.registry import ALIAS
 
@@ -39,7 +37,7 @@ def inputs_of(job: Job, data: PreparedData, settings: Retrain) -> Inputs:
         inputs["code"] = [inputs["code"], origin.model_sha256]
     if settings.from_champion:
         inputs["parameters"] = [inputs["parameters"], "from_champion"]
-    if data.kind != "images" and (tokenizer := _local_tokenizer(job)):
+    if data.kind != "images" and (tokenizer := tokenizer_digest(job)):
         inputs["tokenizer"] = tokenizer
     content = _content(data, labelled=job.config.objective == CLASSIFICATION)
     return {"data": content[:16]} | {k: json_sha256(v)[:16] for k, v in inputs.items()}
@@ -62,20 +60,6 @@ def _content(data: PreparedData, *, labelled: bool) -> str:
         order = np.lexsort(columns)
         splits.append([hashlib.sha256(column[order].tobytes()).hexdigest() for column in columns])
     return json_sha256([splits, labelled and data.classes])
-
-
-def _local_tokenizer(job: Job) -> str | None:
-    """Its hash. That of `characters` follows the data, and the Hub is not watched."""
-    name, model, workspace = job.config.tokenizer, job.config.model, job.workspace
-    is_models_own = model["name"] == "transformers" and name in (None, model["id"])
-    place = model["id"] if is_models_own else name
-    if name in (CHARACTERS, BYTES) or not (place and local(place, workspace)):
-        return None
-    with job.blame():
-        if not is_models_own:
-            return named_tokenizer(place, workspace).sha256
-        own = TextModel.of(model, workspace).tokenizer(workspace)
-    return own.sha256 if own else None
 
 
 def wants_champion(job: Job, settings: Retrain) -> bool:

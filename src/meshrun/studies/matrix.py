@@ -12,6 +12,7 @@ from meshrun.config.params import blame
 from meshrun.engines import ENGINES
 from meshrun.errors import InputError, unknown
 from meshrun.hardware.machine import Hardware
+from meshrun.models.code import is_own
 from meshrun.planning.job import Job
 from meshrun.planning.layouts import DATA_PARALLEL, as_the_workers_see, pinned_down
 from meshrun.planning.plans import PlannedJob, plan_job
@@ -148,7 +149,8 @@ def _plans_of(job: Job) -> list[str]:
     able = {"data": True, "2d": any_rules, "fsdp": engine.shards_weights, "own": own}
     is_gpt = job.config.model["name"] == "gpt"
     able[TENSOR_PARALLEL] = any_rules and is_gpt and TENSOR_PARALLEL in job.params.variants
-    able["accumulate"] = bool(job.text)  # models of images have BatchNorm, which it changes
+    # Other models may have BatchNorm, which it changes.
+    able["accumulate"] = bool(job.text) and not is_own(job.config.model["name"])
     return [plan for plan in PLANS if able[plan]]
 
 

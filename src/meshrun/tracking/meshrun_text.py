@@ -20,6 +20,8 @@ class TextModel:
         self._encoder = encoding.Encoder.load(tokenizer) if self._task["tokenizer"] else None
         if self._encoder and self._encoder.sha256 != self._task["tokenizer_sha256"]:
             raise MlflowException(f"{tokenizer} is damaged: its checksum is wrong.")
+        # Only a published model has seen texts between its tokenizer's special tokens.
+        self._is_published = "module" in card and self._task["is_models_own"]
         if "module" in card:
             self._lengths = model.lengths
         else:
@@ -92,7 +94,9 @@ class TextModel:
     def _filled(self, given: Any) -> Any:
         """Each mask becomes the likeliest other token, with all the masks in place."""
         encoder, mask_id, context = self._encoder, self._task["mask_id"], self._task["context"]
-        before, after = (encoder.before, encoder.after) if encoder else ([], [])
+        before, after = encoder.start if encoder else [], []
+        if encoder and self._is_published:
+            before, after = encoder.before, encoder.after
         own = self._checked(self._with_masks(given) if encoder else given)
         if mask_id not in own:
             mask = encoder.decode([mask_id]) if encoder else f"the id {mask_id}"

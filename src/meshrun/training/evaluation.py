@@ -38,6 +38,7 @@ def evaluate(
     model, state = placed_model(engine, folder.model, plan.variables, text)
     started, done, batches = time.perf_counter(), 0, []
     scorer = Scorer(engine, plan, summaries_of(model, objective), state, test, model.lengths)
+    scorer.before_compiling = heartbeat.expect_pause
     for output in scorer.outputs(state):
         rows = {name: field[done : done + len(output)] for name, field in test.items()}
         batches.append(objective.predictions(output, rows))

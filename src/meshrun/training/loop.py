@@ -132,6 +132,7 @@ class Trainer(Setup):
         self.compilation = self.compilation or self._compile(microbatches, clock)
         self._step, scorer, self._traced = self.compilation
         self._scorer = scorer.of(self._validation)
+        self._scorer.before_compiling = heartbeat.expect_pause
         if isinstance(self._step, LengthStepper):
             self._step.before_compiling = self._pause
         self._events.append(

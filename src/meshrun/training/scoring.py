@@ -1,7 +1,7 @@
 """Run a function on every example exactly once, whatever the batch size and the devices."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -54,6 +54,7 @@ class Scorer:
         """With `lengths`, the first field has padded rows, and each batch is cut to one of them."""
         self._engine, self._layout, self._fields = engine, layout, fields
         self._forward, self._compiled = forward, dict[int, Forward]()
+        self.before_compiling: Callable[[], None] = lambda: None
         self._lengths = lengths if len(lengths) > 1 else ()
         for rows, length in self._groups(self._window(0)) if self._lengths else [(fields, 0)]:
             if length not in self._compiled:
@@ -67,6 +68,7 @@ class Scorer:
 
     def _at(self, length: int, state: State, batch: Batch) -> Forward:
         if length not in self._compiled:
+            self.before_compiling()
             self._compiled[length] = self._engine.compile_forward(self._forward, state, batch)
         return self._compiled[length]
 

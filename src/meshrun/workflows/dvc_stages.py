@@ -8,7 +8,6 @@ from pathlib import Path
 
 from meshrun.config.workspace import PARAMS
 from meshrun.data.dataset import Dataset
-from meshrun.data.text.tokenizer import BYTES, CHARACTERS
 from meshrun.errors import InputError
 from meshrun.files import atomic, json_sha256, write_json
 from meshrun.formats.events import StepEnded
@@ -18,8 +17,7 @@ from meshrun.formats.zipped import read_npz
 from meshrun.models import code
 from meshrun.planning.detection import detect_hardware
 from meshrun.planning.job import Job, load
-from meshrun.planning.pretrained import weights_digest
-from meshrun.planning.text_models import local, named_tokenizer
+from meshrun.planning.pretrained import tokenizer_digest, weights_digest
 from meshrun.runs.origins import origin_of
 from meshrun.runs.starting import open_run, reopen_run
 from meshrun.versioning import watching
@@ -51,18 +49,8 @@ def watch(job: Job) -> None:
 
 
 def _note_model(job: Job) -> None:
-    digests = code.digests(job.code()), weights_digest(job), _origin(job), _own_tokenizer(job)
+    digests = code.digests(job.code()), weights_digest(job), _origin(job), tokenizer_digest(job)
     watching.note_model(job.workspace, job.name, *digests)
-
-
-def _own_tokenizer(job: Job) -> str | None:
-    """The hash of a tokenizer that is in a file or a folder, be it the model's."""
-    model = job.config.model
-    name = job.config.tokenizer or (model["name"] == "transformers" and model["id"])
-    if name and name not in (CHARACTERS, BYTES) and local(name, job.workspace):
-        with suppress(InputError):  # if one is needed, `train` says what is wrong
-            return named_tokenizer(name, job.workspace).sha256
-    return None
 
 
 def _origin(job: Job) -> str | None:
@@ -122,7 +110,7 @@ def train(job: Job) -> None:
     data = prepare(job)
     _watch_own_files(job)
     # Either may be new since `watch`, and the first may have been trained since.
-    if job.config.init_from or _own_tokenizer(job):
+    if job.config.init_from or tokenizer_digest(job):
         _note_model(job)
     with open_run(plan_training(job, detect_hardware(), data), data, tags=tags) as run:
         run.train()
@@ -162,7 +150,7 @@ def _confusion(folder: RunFolder, classes: list[str]) -> list[dict[str, str]]:
 
 def _watch_own_files(job: Job) -> None:
     own_weights = job.config.model.get("weights") != "imagenet" and weights_digest(job)
-    own_model = job.code() or own_weights or _own_tokenizer(job)
+    own_model = job.code() or own_weights or tokenizer_digest(job)
     if own_model or job.config.init_from or job.dataset.source.may_change:
         watching.keep_watching(job.workspace)
 

@@ -16,13 +16,13 @@ def texts_in(path: str, text_column: str | None, trained: SavedModel) -> Iterato
     """A plain file that is named has a text on each line. One that is found in a folder is one."""
     workspace = trained.workspace
     location = path if "://" in path else str(Path(path).absolute())
-    refuse_photos(listing := listed(location, workspace))
+    refuse_photos(listing := listed(location, workspace, by_class=False))
     is_file = place_of(location, workspace).as_file()
     if is_file and listing.files[0].format == PLAIN and not text_column:
         lines = (line for each in documents(location, workspace) for line in each.text.split("\n"))
         return filter(str.strip, lines)
     column = text_column or trained.card["recipe"].get("text_column")
-    return (each.text for each in documents(location, workspace, column))
+    return (each.text for each in documents(location, workspace, column, False))
 
 
 def refuse_photos(listing: Listing) -> None:

@@ -15,7 +15,10 @@ from meshrun.formats.prepared import PreparedData
 FILE = RemoteFile(
     "input.txt", 1_115_394, "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
 )
-MIRRORS = ["https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare"]
+MIRRORS = [
+    "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare",
+    "https://cdn.jsdelivr.net/gh/karpathy/char-rnn@master/data/tinyshakespeare",
+]
 
 
 class Shakespeare(TextSource):

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, Literal, NoReturn
 
 from pydantic import PlainValidator
 
@@ -79,18 +79,21 @@ class TextSource(Source):
 class OwnText(TextSource):
     path: Paths
     text_column: Text | None = None
-    label_column: Text | None = None
+    label_column: Text | Literal[False] | None = None
     split_column: Text | None = None
 
     @property
     def may_change(self) -> bool:
         return True
 
+    def listing(self, workspace: Workspace) -> Listing:
+        return listed(self.path, workspace, by_class=self.label_column is not False)
+
     def signature(self, workspace: Workspace) -> str:
-        return _sign(listed(self.path, workspace), workspace)
+        return _sign(self.listing(workspace), workspace)
 
     def write(self, workspace: Workspace, folder: Path, earlier: PreparedData | None) -> Described:
-        listing = listed(self.path, workspace)
+        listing = self.listing(workspace)
         signature = _sign(listing, workspace)  # first, so that a change meanwhile shows next time
         columns = Columns(self.text_column, self.label_column, self.split_column)
         manifest, origin = write_listing(listing, columns, self.shares, workspace, folder, earlier)

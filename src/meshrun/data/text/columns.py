@@ -1,7 +1,7 @@
 """Which columns of a table hold the texts, the labels and the splits."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from meshrun.data.images.cells import clean
 from meshrun.data.images.columns import normalised
@@ -26,14 +26,14 @@ class Columns(NamedTuple):
     """The user's heading for each role."""
 
     text: str | None = None
-    label: str | None = None
+    label: str | Literal[False] | None = None  # False: the texts have none, whatever is there
     split: str | None = None
 
     def among(self, headings: Sequence[str]) -> dict[str, int]:
         """The place of each that is there. A column that the user named has no other role."""
         normal, roles = [normalised(clean(each)) for each in headings], {}
         for role, own in zip(self._fields, self, strict=True):
-            wanted = [normalised(own)] if own else _HEADINGS[role]
+            wanted = [normalised(own)] if own else _HEADINGS[role] * (own is None)
             if own and own in headings:
                 roles[role] = headings.index(own)
             elif found := next((name for name in wanted if name in normal), None):

@@ -16,7 +16,7 @@ from meshrun.progress import size
 BLOCK_BYTES = 2**18
 MOST_DOCUMENT_BYTES = 100_000_000  # on a line or in a cell; a plain file has no limit
 _PACKED = re.compile(
-    rb"PK\x03\x04|\xd0\xcf\x11\xe0|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|.{257}ustar", re.DOTALL
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|.{257}ustar(  )?\0", re.DOTALL
 )
 
 

@@ -43,7 +43,8 @@ def delimited_rows(name: str, text: Iterable[str], columns: Columns) -> Iterator
 
 
 def has_header(start: str, columns: Columns) -> bool:
-    header = _header(start, columns)
+    """Only its first row counts: further down, prose may have a heading between two commas."""
+    header = _header(start.lstrip().partition("\n")[0], columns)
     return header is not None and "text" in columns.among(header.headings)
 
 

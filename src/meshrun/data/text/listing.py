@@ -15,6 +15,7 @@ from meshrun.data.storage.places import place_of
 from meshrun.errors import InputError
 from meshrun.privacy import redact
 
+NO_LABELS = "to train without labels, set `label_column: false`"
 PLAIN, DELIMITED, JSON_LINES, PARQUET = "plain", "delimited", "JSON Lines", "Parquet"
 _FORMATS = {
     **dict.fromkeys(["txt", "text", "md", "rst"], PLAIN),
@@ -43,14 +44,14 @@ class Listing:
     warnings: list[str] = field(default_factory=list)
 
 
-def listed(path: str | Mapping[str, str], workspace: Workspace) -> Listing:
-    """`path` is a file or a folder, or one for each split."""
+def listed(path: str | Mapping[str, str], workspace: Workspace, by_class: bool = True) -> Listing:
+    """`path` is a file or a folder, or one for each split. Its folders may be `by_class`."""
     locations: Mapping[str, str] = {"": path} if isinstance(path, str) else path
     listing, found = Listing(), {}
     for split, location in locations.items():
         for name, file in _files_at(location, workspace, listing.skipped).items():
             found[f"{split}/{name}".lstrip("/")] = TextFile(file, split or None)
-    if not _by_class(found, listing):
+    if not (by_class and _by_class(found, listing)):
         listing.files = _by_split(found) if isinstance(path, str) else list(found.values())
     return listing
 
@@ -91,7 +92,7 @@ def _by_class(found: dict[str, TextFile], listing: Listing) -> bool:
         if example := examples.get(name):
             listing.files.append(TextFile(file, split or example.split, example.label))
         else:
-            listing.skipped.append(Skipped(file.name, "it is in no class's folder"))
+            listing.skipped.append(Skipped(file.name, f"it is in no class's folder ({NO_LABELS})"))
     listing.warnings += arranged.warnings
     return True
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import compress
-from typing import IO, NamedTuple
+from typing import IO, Literal, NamedTuple
 
 from meshrun import progress
 from meshrun.config.workspace import Workspace
@@ -21,7 +21,15 @@ from meshrun.data.storage.remote import RemoteFile
 from meshrun.data.text.columns import Columns, Rows
 from meshrun.data.text.decoding import BLOCK_BYTES, decoded, starts_with, unzipped
 from meshrun.data.text.delimited import delimited_rows, has_header
-from meshrun.data.text.listing import JSON_LINES, PARQUET, PLAIN, Listing, TextFile, listed
+from meshrun.data.text.listing import (
+    JSON_LINES,
+    NO_LABELS,
+    PARQUET,
+    PLAIN,
+    Listing,
+    TextFile,
+    listed,
+)
 from meshrun.data.text.records import json_rows, parquet_rows
 from meshrun.errors import InputError, unknown
 from meshrun.threads import prefetched
@@ -52,10 +60,11 @@ def documents(
     path: str | Mapping[str, str],
     workspace: Workspace,
     text_column: str | None = None,
-    label_column: str | None = None,
+    label_column: str | Literal[False] | None = None,
 ) -> Iterator[Document]:
     """Of any file or folder that `source: text` reads. A plain file is one document."""
-    reader = Reader(listed(path, workspace), Columns(text_column, label_column), is_training=False)
+    listing = listed(path, workspace, by_class=label_column is not False)
+    reader = Reader(listing, Columns(text_column, label_column), is_training=False)
     begun: list[bytes] = []
     for batch in reader.batches():
         if batch.is_unfinished:
@@ -172,7 +181,8 @@ class Reader:
         labels = list(map(_name_in, cells))
         if self.is_training and "" in labels:
             raise InputError(
-                f"{place} {lines[labels.index('')]}: it has no label. Add one, or remove the row."
+                f"{place} {lines[labels.index('')]}: it has no label. Add one, or remove the row; "
+                f"or {NO_LABELS}."
             )
         if len(longest := max(labels, key=len, default="")) > _LONGEST_LABEL:
             raise InputError(

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from meshrun.data.images.examples import SPLITS
 from meshrun.data.images.labels import one_spelling
+from meshrun.data.text.listing import NO_LABELS
 from meshrun.data.text.spool import Entries, Spool
 from meshrun.errors import InputError, some, unknown
 
@@ -122,7 +123,7 @@ class ByHash:
                 known = [self.classes[at] for at in np.flatnonzero(trained)]
                 raise InputError(
                     f"{self._spool.places[label]}: train has no text of its class: "
-                    f"{unknown('class', self.classes[number], known)}"
+                    f"{unknown('class', self.classes[number], known)} Or {NO_LABELS}."
                 )
 
     def _keep_every_class(self) -> None:

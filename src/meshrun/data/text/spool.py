@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from meshrun.data.images.examples import SPLITS
 from meshrun.data.text.decoding import BLOCK_BYTES
+from meshrun.data.text.listing import NO_LABELS
 from meshrun.data.text.reading import Batch
 from meshrun.errors import InputError
 from meshrun.formats.texts import END, digests_of, hasher
@@ -98,7 +99,7 @@ class Spool:
         if len(self._is_labelled) > 1:
             raise InputError(
                 f"{self._is_labelled[False]} has no labels, and {self._is_labelled[True]} has. "
-                "Give it the same column of labels, or leave it out."
+                f"Give it the same column of labels, or leave it out; or {NO_LABELS}."
             )
         if batch.labels:
             if not self.labels.keys() >= set(batch.labels):

@@ -1,6 +1,5 @@
 """Turn documents into ids a batch at a time, so that memory does not grow with the text."""
 
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -8,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from meshrun.data.text.encoding import Encoder, Ids
-from meshrun.threads import prefetched
+from meshrun.threads import CORES, prefetched
 
 CHUNK_BYTES = 2**15
 # The library holds over 100 bytes for each token of a batch, and gives each core whole chunks.
-_BATCH_CHARACTERS = 8 * CHUNK_BYTES * min(os.cpu_count() or 1, 64)
+_BATCH_CHARACTERS = 8 * CHUNK_BYTES * min(CORES, 64)
 _COST_OF_A_CHUNK = 64  # in characters, so that a batch of tiny documents is bounded too
 _LEAD = 64
 

@@ -18,7 +18,8 @@ def freeze(built: keras.Model, model: Mapping[str, Any]) -> list[str]:
     ranks = {v.path: 1 if v.name == "bias" else len(v.shape) for v in weights}
     layers = {v.path: v.path.rpartition("/")[0] for v in weights if v.trainable}
     is_pretrained = not code.is_own(model["name"]) and model.get("weights")
-    new = [path for path in layers if is_pretrained and layers[path] in HEAD]
+    has_new_head = is_pretrained or model["name"] == "gpt"
+    new = [path for path in layers if has_new_head and layers[path] in HEAD]
     last = [path for path in layers if layers[path] == layers[next(reversed(layers))]]
     frozen, adapted = freezing.choose(own.ours(model), ranks, new, last) if ranks else (set(), [])
     for layer in built._flatten_layers():

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from meshrun.errors import InputError
 from meshrun.formats.text_task import TextTask
 from meshrun.models import own
 from meshrun.models.torch.built import Built, is_pretrained
@@ -26,8 +25,6 @@ def build(
     """The module's own initial values, from the seed."""
     # Each library is an extra of its own. It is imported first, in case that draws numbers.
     make: Callable[..., Built]
-    if text and model["name"] == "timm":
-        raise InputError("model.name: timm's models are for images. For text, write transformers.")
     if text and model["name"] == "transformers":
         from meshrun.models.torch.from_transformers.text import build as of_text
 

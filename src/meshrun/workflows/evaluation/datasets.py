@@ -46,7 +46,8 @@ def _keys_for(suffix: str, trained: SavedModel) -> dict[str, Any]:
     # With a column, a plain file might be taken for a table.
     columns = ["text_column"] * (suffix != ".txt")
     columns = ["text_column", "label_column"] if trained.classes else columns
-    return {"source": "text"} | {key: recipe.get(key) for key in columns}
+    unlabelled = {} if trained.classes else {"label_column": False}
+    return {"source": "text"} | unlabelled | {key: recipe.get(key) for key in columns}
 
 
 def trained_on(source: Source, trained: SavedModel) -> bool:

@@ -17,7 +17,6 @@ from meshrun.data.sources.text import OwnText
 from meshrun.data.sources.tokens import TokenIds
 from meshrun.data.storage.file import GoneError
 from meshrun.data.text.columns import Columns
-from meshrun.data.text.listing import listed
 from meshrun.data.text.reading import Reader
 from meshrun.data.text.spool import Entries, Spool
 from meshrun.errors import InputError
@@ -78,7 +77,7 @@ def _prepared(dataset: Dataset, is_named: bool, folder: Path) -> PreparedData:
 
 def _as_given(source: OwnText, split: str | None, trained: SavedModel) -> Chosen | None:
     """Without cutting splits, for which there may be too few texts. None if `split` needs that."""
-    listing, folder = listed(source.path, trained.workspace), trained.scratch / "given"
+    listing, folder = source.listing(trained.workspace), trained.scratch / "given"
     refuse_photos(listing)
     folder.mkdir()
     columns = Columns(source.text_column, source.label_column, source.split_column)
