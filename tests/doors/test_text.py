@@ -2,10 +2,15 @@
 
 import math
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 
-from tests.file_damage import overwrite
+import meshrun
+from meshrun.runs.contents import own_files
+from meshrun.runs.summaries import summarise
+from tests.file_damage import overwrite, truncate
 from tests.training import texts
 from tests.workspaces import REPOSITORY, events
 
@@ -120,3 +125,19 @@ def test_a_sweeps_trial_on_tensorflow_inherits_nothing_from_the_one_before(shell
     rate = trials[1]["settings"]["optimizer.learning_rate"]
     alone = shell.json("train", "gpt", *keys, f"--set=optimizer.learning_rate={rate}")
     assert trials[1]["score"] == pytest.approx(alone["validation_loss"], rel=1e-6)
+
+
+@pytest.mark.parametrize("damage", [truncate, overwrite])
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+def test_a_damaged_tokenizer_is_named(shell, whole, tmp_path, name, damage):
+    run = shutil.copytree(whole["run_dir"], tmp_path / "run")
+    damage(run / "tokenizer" / name)
+    with pytest.raises(meshrun.InputError, match=name):
+        meshrun.evaluate(run, "notes", workspace=meshrun.Workspace(shell.root))
+
+
+def test_clean_knows_every_file_of_a_run_on_text(whole):
+    run = Path(whole["run_dir"])
+    own = own_files(summarise(run))
+    files = (path for path in run.rglob("*") if path.is_file())
+    assert [path for path in files if not any(map(path.is_relative_to, own))] == []

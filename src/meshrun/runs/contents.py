@@ -9,9 +9,10 @@ _OF_A_RUN = re.compile(
     r"(run|result|digest|mlflow|profile)\.json|events\.jsonl|model\.(keras|npz)|trace\.zip"
     r"|(plan|class_counts|class_scores|confusion_matrix|mistakes)\.(json|png)|samples\.png"
     r"|(predictions|probe|examples)\.npz|decision\.(json|md)|worker(-\d+)?\.log|slurm"
-    r"|tokenizer|(samples|mistakes|generated|highest_losses)\.(json|txt)"
+    r"|(samples|mistakes|generated|highest_losses)\.(json|txt)"
     r"|\.(lock|tidying|writing|reserve|died|beginning|hosts)|\.(draft|replaced)-.*"
 )
+_OF_A_TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
 _OF_A_STUDY = ("trials.json", "report.html", "report.csv")
 _OF_CHECKPOINTS = re.compile(r"step-\d+(\.damaged)?|initial\.npz|\.(draft|old|replaced)-.*")
 
@@ -22,6 +23,7 @@ def own_files(run: RunSummary) -> list[Path]:
     if run.is_study:
         names = (*_OF_A_STUDY, f"{run.kind_of_study}.json", f"{run.kind_of_study}.txt")
         files += [path for path in _entries(run.path) if path.name in names]
+    files += [path for path in _entries(run.folder.tokenizer) if path.name in _OF_A_TOKENIZER]
     copied = {run.folder.code / name for name in (run.record.code if run.record else ())}
     files += _of_code(run.folder.code, copied) + own_checkpoints(run)
     return sorted(set(files), key=lambda path: (path.name in (".lock", ".tidying"), path))

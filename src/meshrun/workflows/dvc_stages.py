@@ -74,7 +74,7 @@ def _origin(job: Job) -> str | None:
         sha256 = _model_sha256(job)
     config, data = earlier.config.model_dump(mode="json"), signature(_staged(earlier))
     inputs = config, earlier.dataset.source.recipe(), data, code.digests(earlier.code())
-    tokenizer = filter(None, [_own_tokenizer(earlier)])
+    tokenizer = filter(None, [tokenizer_digest(earlier)])
     return json_sha256([sha256, *inputs, weights_digest(earlier), _origin(earlier), *tokenizer])
 
 
