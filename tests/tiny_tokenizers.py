@@ -3,7 +3,7 @@
 import json
 import string
 
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 import meshrun
 
@@ -40,6 +40,7 @@ def like_bert(folder):
 def like_gpt2(folder, **config):
     library = _bpe(sorted(pre_tokenizers.ByteLevel.alphabet()), "Ġ")
     library.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    library.decoder = decoders.ByteLevel()
     library.add_special_tokens(["<|stop|>"])
     size = library.get_vocab_size()
     config = {"model_type": "gpt2", "vocab_size": size, "eos_token_id": [size - 1]} | config
