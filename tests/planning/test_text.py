@@ -110,7 +110,7 @@ def settle(workspace, datasets):
 )
 def test_the_task_follows_the_data_and_the_model(settle, data, keys, expected):
     task = settle(data, **keys).task.to_json()
-    assert {key: task[key] for key in expected} == expected
+    assert {key: task.get(key) for key in expected} == expected
 
 
 @pytest.mark.parametrize(
