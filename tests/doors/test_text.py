@@ -3,13 +3,10 @@
 import math
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 
 import meshrun
-from meshrun.runs.contents import own_files
-from meshrun.runs.summaries import summarise
 from tests.file_damage import overwrite, truncate
 from tests.training import texts
 from tests.workspaces import REPOSITORY, events
@@ -134,10 +131,3 @@ def test_a_damaged_tokenizer_is_named(shell, whole, tmp_path, name, damage):
     damage(run / "tokenizer" / name)
     with pytest.raises(meshrun.InputError, match=name):
         meshrun.evaluate(run, "notes", workspace=meshrun.Workspace(shell.root))
-
-
-def test_clean_knows_every_file_of_a_run_on_text(whole):
-    run = Path(whole["run_dir"])
-    own = own_files(summarise(run))
-    files = (path for path in run.rglob("*") if path.is_file())
-    assert [path for path in files if not any(map(path.is_relative_to, own))] == []

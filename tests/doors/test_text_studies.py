@@ -210,8 +210,8 @@ def test_clean_knows_every_file_of_a_run_on_text(made):
     from meshrun.runs.summaries import summarise
 
     for folder in (Path(result["run_dir"]) for result in (made.classifier, *made.models)):
-        others = set(folder.iterdir()) - set(own_files(summarise(folder)))
-        assert {path.name for path in others} <= {"checkpoints"}
+        own, files = own_files(summarise(folder)), filter(Path.is_file, folder.rglob("*"))
+        assert [path for path in files if not any(map(path.is_relative_to, own))] == []
 
 
 @pytest.mark.full
