@@ -23,7 +23,7 @@ def write(folder, step, hosts):
     """`hosts` holds each one's pieces."""
     draft = folder / ".draft"
     for host, pieces in enumerate(hosts):
-        checkpoints.write_shards(draft, host, pieces)
+        checkpoints.begin_shards(draft, host, pieces)()
     checkpoints.commit(draft, len(hosts), Position(step=step))
     return checkpoints.path_of(folder, step)
 

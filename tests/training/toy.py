@@ -15,7 +15,7 @@ from meshrun.engines.starting import Options
 from meshrun.formats.record import Settings
 from meshrun.formats.run_folder import RunFolder
 from meshrun.models.interface import Output
-from meshrun.objectives.interface import Sum
+from meshrun.objectives.interface import Objective, Sum
 from meshrun.sharding.plan import PlacedVariable, Plan
 from meshrun.training.imports import refuse_others
 
@@ -69,7 +69,7 @@ class Linear:
         np.save(path.with_name("w.npy"), weights["w"])
 
 
-class MaskedSquares:
+class MaskedSquares(Objective):
     inputs = ("x",)
     metrics = ("loss", "near")
 

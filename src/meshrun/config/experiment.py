@@ -104,6 +104,7 @@ class Experiment(Section):
     precision: Literal["float32", "bfloat16"] = "float32"
     matmul_precision: Literal["default", "highest"] = "default"
     rewrites: bool = True
+    remat: bool = unrecorded(False)
     seed: Annotated[Integer, Field(ge=0)] = 0
     batch_size: Count | None = None
     batch_size_per_device: Count | None = None

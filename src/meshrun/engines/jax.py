@@ -11,11 +11,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
-from meshrun.engines import jax_cache, jax_grouped, jax_kernels, jax_rewrites
+from meshrun.engines import jax_blocks, jax_cache, jax_grouped, jax_kernels, jax_rewrites
 from meshrun.engines.interface import Array, Batch, Clock, Forward, Program, Shards, State, Step
 from meshrun.engines.starting import Options, cannot_start, check_found
 from meshrun.lazy import Value
-from meshrun.models.interface import Compiler
+from meshrun.models.interface import LOGITS_AT_ONCE, Block, Compiler
 from meshrun.sharding.plan import Layout, Spec, axes_of
 
 _PLATFORMS = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}
@@ -55,13 +55,30 @@ class JaxEngine(Compiler):
         self._shardings: dict[tuple[Any, ...], NamedSharding] = {}
         self._gather = jax.jit(lambda array: array, out_shardings=self._sharding([]))
         self._by_example = self._sharding(layout.batch_spec)
-        self._on_cpu = layout.accelerator == "cpu"
+        self._on_cpu, self._batch_axes = layout.accelerator == "cpu", layout.batch_axes
+        self.logits_at_once = LOGITS_AT_ONCE[layout.accelerator] * layout.ways(layout.batch_axes)
 
     def rewrites(self, layer: Any) -> dict[str, Callable[..., Array]]:
         return jax_rewrites.replacements(layer) if self._on_cpu else {}
 
     def kernels(self) -> dict[str, Callable[..., Array]]:
         return {"convolve": jax_kernels.on_cpu if self._on_cpu else jax_kernels.convolve}
+
+    def block(
+        self, function: Block, weights: list[Array], inputs: list[Array], recompute: bool
+    ) -> list[Array]:
+        if not (recompute or self.gathers_by_block):
+            return function(weights, inputs)
+        block = jax_blocks.checkpointed(function, self._gathered, recompute)
+        return jax_blocks.apart(block, weights, inputs) if self._on_cpu else block(weights, inputs)
+
+    def summed(self, function: Block, weights: list[Array], parts: list[Array]) -> Array:
+        return jax_blocks.summed(function, list(map(self._gathered, weights)), parts)
+
+    def _gathered(self, weight: Array) -> Array:
+        if not self.gathers_by_block:
+            return weight
+        return jax.lax.with_sharding_constraint(weight, self._sharding([]))
 
     def _sharding(self, spec: Spec) -> NamedSharding:
         entries = tuple(tuple(axes_of(entry)) or None for entry in spec)
@@ -101,13 +118,15 @@ class JaxEngine(Compiler):
 
         shardings = (jax.tree.map(lambda array: array.sharding, state), self._sharding([]))
         jitted = jax.jit(step, donate_argnums=0, out_shardings=shardings)
-        return self._compiled(jitted, state, batch, clock)
+        return self._compiled(jitted, state, (state, batch, clock))
 
     def compile_forward(self, forward: Forward, state: State, batch: Batch) -> Forward:
         jitted = jax.jit(forward, out_shardings=self._by_example)
-        return self._compiled(jitted, state.trainable, state.non_trainable, batch)
+        return self._compiled(jitted, state, (state.trainable, state.non_trainable, batch))
 
-    def _compiled(self, jitted: Any, *arguments: Any) -> Callable[..., Any]:
+    def _compiled(self, jitted: Any, state: State, arguments: Any) -> Callable[..., Any]:
+        weights = [*state.trainable, *state.non_trainable]
+        self.gathers_by_block = jax_blocks.needs_gathering(weights, self._batch_axes)
         with jax_grouped.split_by_example(self._mesh):
             compiled: Callable[..., Any] = jitted.lower(*arguments).compile()
         if not self._single_process:
@@ -119,6 +138,8 @@ class JaxEngine(Compiler):
     def fetch(self, array: Array) -> NDArray[Any]:
         if not (array.is_fully_addressable or array.is_fully_replicated):
             array = self._gather(array)
+        elif array.nbytes > 1 << 20 and not (self._on_cpu and array.is_fully_replicated):
+            array = jax.device_put(array, may_alias=False)  # an array keeps its copy on the host
         return np.asarray(array)
 
     def tracing(self, folder: Path) -> AbstractContextManager[object]:

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from packaging.requirements import Requirement
 from tensorflow.python.distribute.values import PerReplica
 
-from meshrun.engines import tensorflow_rewrites
+from meshrun.engines import tensorflow_blocks, tensorflow_rewrites
 from meshrun.engines.interface import Array, Batch, Clock, Forward, Program, Shards, State, Step
 from meshrun.engines.starting import Cluster, Options, cannot_start, check_found
 from meshrun.lazy import Value
-from meshrun.models.interface import Compiler
+from meshrun.models.interface import LOGITS_AT_ONCE, Block, Compiler
 from meshrun.sharding import tiles
 from meshrun.sharding.plan import Layout, Spec
 
@@ -126,7 +126,7 @@ class TensorFlowEngine(Compiler):
         self.device_names = [f"{layout.accelerator}:{index}" for index in range(layout.devices)]
         self.held = list(range(host * len(self._devices), (host + 1) * len(self._devices)))
         self.mean_over_replicas = _mean_over_replicas if layout.devices > 1 else None
-        self.replicas = layout.devices
+        self.replicas, self.logits_at_once = layout.devices, LOGITS_AT_ONCE[layout.accelerator]
 
     def rewrites(self, layer: Any) -> dict[str, Callable[..., Array]]:
         if self._layout.accelerator != "cpu":
@@ -141,6 +141,13 @@ class TensorFlowEngine(Compiler):
         # Outside XLA, a GPU would also leave all int32 arithmetic to the host.
         on_tpu = self._layout.accelerator == "tpu"
         return function if on_tpu else tf.function(function, jit_compile=True, autograph=False)
+
+    def block(
+        self, function: Block, weights: list[Array], inputs: list[Array], recompute: bool
+    ) -> list[Array]:
+        if not recompute:
+            return function(weights, inputs)
+        return tensorflow_blocks.recomputed(function, weights, inputs)
 
     def place(self, value: Value, spec: Spec) -> Array:
         with self._strategy.scope():

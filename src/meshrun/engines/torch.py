@@ -1,6 +1,6 @@
 """PyTorch: every device replays the traced step on its own examples. Gradients and BatchNorm's
-statistics are averaged through torch.distributed. Under `fsdp`, a weight is a DTensor's shard, so
-it is gathered for its use and its gradient is reduced and scattered."""
+statistics are averaged through torch.distributed. Under `fsdp`, a weight is gathered for its
+use, and its gradient is reduced and scattered."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,15 +15,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from meshrun.engines import torch_graphs, torch_rewrites
+from meshrun.engines import torch_blocks, torch_graphs, torch_rewrites
 from meshrun.engines.interface import Array, Batch, Clock, Forward, Program, State, Step
 from meshrun.engines.starting import Cluster, Options, cannot_start, check_found
 from meshrun.engines.torch_collectives import Collectives, RankShards, gathered
 from meshrun.engines.torch_ranks import Rank, Ranks
 from meshrun.lazy import Value
-from meshrun.models.interface import Compiler, Tensor
+from meshrun.models.interface import LOGITS_AT_ONCE, Block, Compiler, Tensor
 from meshrun.sharding import tiles
-from meshrun.sharding.plan import Layout, Spec
+from meshrun.sharding.plan import GATHERED_AT_ONCE, Layout, Spec
 
 
 def start(layout: Layout, options: Options) -> "TorchEngine":
@@ -61,7 +61,8 @@ class TorchEngine(Compiler):
         self._pytorch_axes, self.replicas = pytorch_axes, layout.devices
         self._layout, self._ranks = layout, Ranks(layout, cluster)
         self._kind = self._ranks.all[0].device.type
-        self._collectives = Collectives(self._kind, layout.devices)
+        self._collectives = Collectives(layout.devices)
+        self.logits_at_once = LOGITS_AT_ONCE[layout.accelerator]
         self.runs_ahead = layout.accelerator != "cpu"
         self.device_names = [f"{layout.accelerator}:{index}" for index in range(layout.devices)]
         self.held = self._ranks.held
@@ -73,6 +74,13 @@ class TorchEngine(Compiler):
     def kernels(self) -> dict[str, Callable[..., Array]]:
         on_cpu = self._kind == "cpu"
         return {"normalise": partial(torch_rewrites.normalise, self.mean_over_replicas, on_cpu)}
+
+    def block(
+        self, function: Block, weights: list[Tensor], inputs: list[Tensor], recompute: bool
+    ) -> list[Tensor]:
+        if not recompute:
+            return function(weights, inputs)
+        return torch_blocks.recomputed(function, weights, inputs, torch_graphs.barrier)
 
     def place(self, value: Value, spec: Spec) -> Array:
         def laid_out(shard: Tensor) -> Tensor:
@@ -114,18 +122,27 @@ class TorchEngine(Compiler):
         def step(*flat: Tensor) -> list[Tensor]:
             now, (*fields, done, numbers, rank) = as_state(flat), flat[len(arrays) :]
             shards = [weight.detach().requires_grad_() for weight in now.trainable]
+            before = self._gathered(now.non_trainable, state.non_trainable)
             loss, (figures, others) = program.loss(
                 self._gathered(shards, state.trainable),
-                self._gathered(now.non_trainable, state.non_trainable),
+                before,
                 dict(zip(batch, fields, strict=True)),
             )
-            gradients = torch.autograd.grad(loss, shards, materialize_grads=True)
+            gradients = torch_blocks.gradients(loss, shards)
             with torch.no_grad():
-                own = partial(collectives.own, rank=rank)
                 figures, *gradients = collectives.averaged(
                     [figures, *gradients], [None, *as_state(splits).trainable]
                 )
-                others = list(map(own, others, as_state(splits).non_trainable))
+                others = [
+                    shard if new is old else collectives.own(new, along, rank)
+                    for new, old, shard, along in zip(
+                        others,
+                        before,
+                        now.non_trainable,
+                        as_state(splits).non_trainable,
+                        strict=True,
+                    )
+                ]
                 new, figures = program.update(
                     now._replace(non_trainable=others),
                     gradients,
@@ -136,7 +153,7 @@ class TorchEngine(Compiler):
                 return [*_as_inputs(list(chain(*new)), flat[: len(arrays)]), figures]
 
         ranks = self.feed(np.arange(self._layout.devices), [list(self._layout.mesh)])
-        replay = self._compile(step, [*arrays, *batch.values(), *clock, ranks], donated=len(arrays))
+        replay = self._compile(step, state, [*batch.values(), *clock, ranks], donates=True)
 
         def run(state: State, batch: Batch, clock: Clock) -> tuple[State, Array]:
             *new, figures = replay([*chain(*state), *batch.values(), *clock, ranks])
@@ -153,18 +170,28 @@ class TorchEngine(Compiler):
                 fields = dict(zip(batch, flat[len(weights) :], strict=True))
                 return [forward(full[:count], full[count:], fields)]
 
-        replay, spec = self._compile(outputs, [*weights, *batch.values()]), self._layout.batch_spec
+        replay = self._compile(outputs, state._replace(slots=[]), list(batch.values()))
+        spec = self._layout.batch_spec
         return lambda ours, others, batch: ShardedArray(
             replay([*ours, *others, *batch.values()])[0], spec
         )
 
     def _compile(
-        self, function: Callable[..., list[Tensor]], arrays: list[ShardedArray], donated: int = 0
+        self,
+        function: Callable[..., list[Tensor]],
+        state: State,
+        others: list[ShardedArray],
+        donates: bool = False,
     ) -> Callable[[list[ShardedArray]], list[Sequence[Tensor]]]:
         """The compiled function returns each result's shards."""
-        first = self._ranks.all[0]
-        with keras.device(str(first.device)):
-            traced = torch_graphs.trace(function, [array.shards[0] for array in arrays], donated)
+        inputs = [array.shards[0] for array in chain(*state, others)]
+        count, weights = len(inputs) - len(others), [*state.trainable, *state.non_trainable]
+        split = sum(x.shards[0].nbytes for x in weights if self._split_along(x) is not None)
+        on_use = split * self._layout.devices > GATHERED_AT_ONCE
+        with keras.device(str(self._ranks.all[0].device)):
+            traced = torch_graphs.trace(
+                function, inputs, count * donates, state=count, gathers_on_use=on_use
+            )
         graphs = [
             torch_graphs.for_rank(traced, rank.device, rank.group).forward
             for rank in self._ranks.all
@@ -207,9 +234,9 @@ class TorchEngine(Compiler):
 
 def _as_inputs(results: list[Tensor], inputs: Sequence[Tensor]) -> Iterator[Tensor]:
     """Give each result its input's strides and its own storage: the graph assumes both."""
-    taken = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+    taken = {tensor.untyped_storage()._cdata for tensor in inputs}
     for result, like in zip(results, inputs, strict=True):
-        memory = result.untyped_storage().data_ptr()
+        memory = result.untyped_storage()._cdata
         alike = all(
             a == b or n == 1
             for a, b, n in zip(result.stride(), like.stride(), like.shape, strict=True)

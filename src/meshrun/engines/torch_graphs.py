@@ -1,11 +1,12 @@
 """Trace a function to a graph of PyTorch's own operations, and optimise that graph.
 
-Replaying that leaves out Keras, autograd's bookkeeping and DTensor's dispatch, and needs no
+Replaying that leaves out Keras, autograd's bookkeeping, and needs no
 compiler. No pass here changes a bit of any result.
 """
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
@@ -14,7 +15,9 @@ from torch.fx import GraphModule, map_arg
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.overrides import TorchFunctionMode
 
+from meshrun.engines import torch_schedule
 from meshrun.errors import InputError
+from meshrun.sharding.plan import MOST_TRACED_BYTES
 
 aten = torch.ops.aten
 Node = Any
@@ -54,11 +57,21 @@ class _OnlyTensors(TorchFunctionMode):  # type: ignore[misc]
         return function(*args, **kwargs or {})
 
 
-def trace(function: Callable[..., Any], inputs: Sequence[Any], donated: int = 0) -> Any:
-    """`function` takes and returns flat tensors. The first `donated` may be overwritten."""
+def trace(
+    function: Callable[..., Any],
+    inputs: Sequence[Any],
+    donated: int = 0,
+    *,
+    state: int = 0,
+    gathers_on_use: bool = False,
+) -> Any:
+    """`function` takes and returns flat tensors. The first `donated` may be overwritten.
+
+    The first `state` are weights and slots.
+    """
     try:
-        with _OnlyTensors():
-            module = make_fx(function)(*inputs)
+        is_large = gathers_on_use or sum(x.nbytes for x in inputs[:state]) > MOST_TRACED_BYTES
+        module = _traced(function, inputs, is_large)
     except RuntimeError as error:
         if "get value out of a tracing tensor" not in str(error):
             raise
@@ -71,9 +84,29 @@ def trace(function: Callable[..., Any], inputs: Sequence[Any], donated: int = 0)
     module.graph.eliminate_dead_code()
     _compute_once(module)
     module.graph.eliminate_dead_code()
+    if gathers_on_use:
+        changed = {
+            node for node in module.graph.nodes if _schema(node) and _schema(node).is_mutable
+        }
+        written = {node.args[0] for node in changed}
+        torch_schedule.gather_on_use(module.graph, state, changed | written)
     _reuse_memory(module.graph, donated)
     module.recompile()
     return module
+
+
+def _traced(function: Callable[..., Any], inputs: Sequence[Any], is_large: bool) -> Any:
+    """Tracing with values takes a step, which holds all weights whole, and the state twice."""
+    with _OnlyTensors():
+        if is_large:
+            with suppress(RuntimeError):  # a layer reads a constant's values
+                return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+        return make_fx(function)(*inputs)
+
+
+def barrier(tensors: list[Any]) -> list[Any]:
+    """Views that `_compute_once` does not see through."""
+    return list(map(torch.ops.prims.view_of.default, tensors))
 
 
 def for_rank(module: Any, device: Any, group: str) -> Any:
@@ -102,7 +135,8 @@ def _owners(graph: Any) -> dict[Node, Node]:
     owners: dict[Node, Node] = {}
     for node in graph.nodes:
         if schema := _schema(node):
-            unmarked = node.target is aten._unsafe_view.default or node.target.namespace != "aten"
+            is_foreign = node.target.namespace not in ("aten", "meshrun")
+            unmarked = node.target is aten._unsafe_view.default or is_foreign
             shares = unmarked or any(result.alias_info for result in schema.returns)
         else:
             shares = node.target is operator.getitem and owners[node.args[0]] is not node.args[0]

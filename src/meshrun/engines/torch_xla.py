@@ -13,13 +13,14 @@ import torch
 from numpy.typing import NDArray
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from meshrun.engines import torch_blocks
 from meshrun.engines.interface import Array, Batch, Clock, Forward, Program, Shards, State, Step
 from meshrun.engines.libpython import importing_with_libpython
 from meshrun.engines.starting import Options, cannot_start, check_found
 from meshrun.engines.torch_xla_grouped import SplitByExample
 from meshrun.errors import InputError
 from meshrun.lazy import Lazy, Value
-from meshrun.models.interface import Compiler
+from meshrun.models.interface import LOGITS_AT_ONCE, Block, Compiler
 from meshrun.sharding import tiles
 from meshrun.sharding.plan import Layout, Spec, axes_of
 
@@ -66,12 +67,19 @@ def _all_in_xla() -> Iterator[None]:
         )
 
 
+def _barrier(tensors: list[Any]) -> list[Any]:
+    copies = [x.clone() for x in tensors]
+    _XLAC._xla_optimization_barrier_(copies)
+    return copies
+
+
 class TorchXlaEngine(Compiler):
     runs_ahead = True
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._device = torch_xla.device()
+        self.logits_at_once = LOGITS_AT_ONCE[layout.accelerator] * layout.ways(layout.batch_axes)
         self.device_names = [f"xla:{index}" for index in range(layout.devices)]
         # On a pod, the TPU runtime has found the other hosts by itself.
         self.held = sorted(int(n.partition(":")[2]) for n in _XLAC._xla_get_runtime_devices())
@@ -83,6 +91,13 @@ class TorchXlaEngine(Compiler):
         # An axis of size 1 would be taken for a dimension of the array.
         axes = {axis: size for axis, size in layout.mesh.items() if size > 1} or {"one": 1}
         self._mesh = spmd.Mesh(np.arange(layout.devices), tuple(axes.values()), tuple(axes))
+
+    def block(
+        self, function: Block, weights: list[Array], inputs: list[Array], recompute: bool
+    ) -> list[Array]:
+        if not recompute:
+            return function(weights, inputs)
+        return torch_blocks.recomputed(function, weights, inputs, _barrier)
 
     def _partition(self, spec: Spec, rank: int) -> tuple[Any, ...] | None:
         """None for an array that is replicated on every device."""
@@ -119,7 +134,7 @@ class TorchXlaEngine(Compiler):
         def step(state: State, batch: Batch, clock: Clock) -> tuple[State, Array]:
             trainable = [weight.detach().requires_grad_() for weight in state.trainable]
             loss, (figures, non_trainable) = program.loss(trainable, state.non_trainable, batch)
-            gradients = torch.autograd.grad(loss, trainable, materialize_grads=True)
+            gradients = list(torch_blocks.gradients(loss, trainable))
             with torch.no_grad():
                 state = state._replace(non_trainable=non_trainable)
                 return program.update(state, gradients, figures, clock, Shards())

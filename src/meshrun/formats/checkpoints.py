@@ -5,10 +5,12 @@ import json
 import math
 import os
 import re
+import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,30 +72,64 @@ def index_of(checkpoint: Path, host: int) -> Path:
     return checkpoint / f"shards-{host}.json"
 
 
-def write_shards(draft: Path, host: int, pieces: Iterable[Piece]) -> None:
-    """One host's part. Its index comes last, and tells host 0 that the part is complete."""
+def write_values(stream: IO[bytes], pieces: Iterable[Piece]) -> list[dict[str, Any]]:
+    """It holds one piece at a time. Returns where each lies."""
+    entries = []
+    for name, full_shape, part, value in pieces:
+        flat = np.ascontiguousarray(value, value.dtype.newbyteorder("<")).reshape(-1)
+        entries.append(
+            {
+                "name": name,
+                "dtype": flat.dtype.str,
+                "whole": full_shape,
+                "offset": [cut.start for cut in part],
+                "shape": value.shape,
+                "at": stream.tell(),
+            }
+        )
+        stream.write(flat.data)
+    stream.flush()
+    return entries
+
+
+def spooled(pieces: Iterable[Piece], folder: Path) -> list[Piece]:
+    """Copies that lie in a file without a name, and so take no memory of the process's own."""
+    with tempfile.TemporaryFile(dir=folder) as stream:
+        if not (entries := write_values(stream, pieces)):
+            return []
+        mapped = np.memmap(stream, np.uint8, "r")
+    return [
+        Piece(
+            each["name"],
+            each["whole"],
+            tuple(slice(at, at + n) for at, n in zip(each["offset"], each["shape"], strict=True)),
+            np.ndarray(each["shape"], each["dtype"], mapped, each["at"]),
+        )
+        for each in entries
+    ]
+
+
+def begin_shards(draft: Path, host: int, pieces: Iterable[Piece]) -> Callable[[], None]:
+    """Hand one host's part to the system. The function that it returns waits for the disk.
+
+    The index comes last, and tells host 0 that the part is complete.
+    """
     draft.mkdir(parents=True, exist_ok=True)
-    index, digest, entries = index_of(draft, host), hashlib.sha256(), []
-    with index.with_suffix(".bin").open("wb") as stream:
-        for name, full_shape, part, value in pieces:
-            flat = np.ascontiguousarray(value, value.dtype.newbyteorder("<")).reshape(-1)
-            entries.append(
-                {
-                    "name": name,
-                    "dtype": flat.dtype.str,
-                    "whole": full_shape,
-                    "offset": [cut.start for cut in part],
-                    "shape": value.shape,
-                    "at": stream.tell(),
-                }
-            )
-            stream.write(flat.data)
-            digest.update(flat.data)
-        stream.flush()
-        os.fsync(stream.fileno())
-    with atomic(index) as file:
-        file.write_text(json.dumps({"sha256": digest.hexdigest(), "pieces": entries}))
-        flush_to_disk(file)
+    index = index_of(draft, host)
+    with ExitStack() as stack:
+        stream = stack.enter_context(index.with_suffix(".bin").open("w+b"))
+        entries, still_open = write_values(stream, pieces), stack.pop_all()
+
+    def finish() -> None:
+        with still_open:  # on NFS, closing waits for the server
+            stream.seek(0)
+            digest = hashlib.file_digest(stream, "sha256").hexdigest()
+            os.fsync(stream.fileno())
+        with atomic(index) as file:
+            file.write_text(json.dumps({"sha256": digest, "pieces": entries}))
+            flush_to_disk(file)
+
+    return finish
 
 
 def commit(draft: Path, hosts: int, position: Position) -> None:

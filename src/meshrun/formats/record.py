@@ -26,6 +26,7 @@ class Settings(Document):
     precision: str
     matmul_precision: str
     rewrites: bool
+    remat: bool | None
     seed: int
     batch_size: int
     batch_size_per_device: int

@@ -9,9 +9,13 @@ from numpy.typing import NDArray
 
 from meshrun.lazy import Part
 
+LOGITS_AT_ONCE = {"cpu": 1 << 24, "gpu": 1 << 28, "tpu": 1 << 27}  # on a device
+
 Tensor = Any  # the engine's own type
 # The values of the trainable variables and of the others, in the model's order.
 Weights = tuple[Sequence[Tensor], Sequence[Tensor]]
+# A pure function of weights and inputs. An engine may call it more than once.
+Block = Callable[[list[Tensor], list[Tensor]], list[Tensor]]
 
 
 class Variable(Protocol):
@@ -35,6 +39,8 @@ class Compiler(Protocol):
     # Where a step sees only its replica's examples: the mean of a tensor over the replicas.
     mean_over_replicas: Callable[[Tensor], Tensor] | None = None
     replicas: int = 1  # how many such steps share a batch
+    gathers_by_block: bool = False  # it needs a model's blocks even where none is recomputed
+    logits_at_once: int = LOGITS_AT_ONCE["cpu"]  # of the examples that a step sees
 
     def rewrites(self, layer: Any) -> dict[str, Callable[..., Tensor]]:
         """Methods of a Keras layer that have a faster form here, by name."""
@@ -48,9 +54,28 @@ class Compiler(Protocol):
         """`function` as one kernel, where the whole step is not compiled by XLA anyway."""
         return function
 
+    def block(
+        self, function: Block, weights: list[Tensor], inputs: list[Tensor], recompute: bool
+    ) -> list[Tensor]:
+        """With `recompute`, the backward pass has only the arguments, and calls it again."""
+        return function(weights, inputs)
+
+    def summed(self, function: Block, weights: list[Tensor], parts: list[Tensor]) -> Tensor:
+        """The sum of its one result over the inputs' second axis, recomputed a part at a time."""
+
+        def passing_on(weights: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+            """So the parts follow one another, and the weights' gradient is one running sum."""
+            return [*function(weights, inputs), *weights]
+
+        total = 0
+        for at in range(parts[0].shape[1]):
+            result, *weights = self.block(passing_on, weights, [x[:, at] for x in parts], True)
+            total = result + total
+        return total
+
 
 class Output(NamedTuple):
-    value: Tensor  # float32, with one row an example
+    value: Tensor  # float32, with one row an example; or a language model's `Logits`
     non_trainable: Sequence[Tensor]  # as they are after this call
     penalty: Tensor = 0  # what the model's regularisers add to the mean loss
 
@@ -78,7 +103,10 @@ class Model(Protocol):
         """The layers whose running statistics do not fit the data after `calls` in training."""
 
     def save(self, weights: Mapping[str, NDArray[Any]], path: Path) -> None:
-        """In its author's format. `weights` are by path, with those of its trunk if it has one."""
+        """In its author's format. `weights` are by path, with those of its trunk if it has one.
+
+        Each may be read from a file when it is asked for, so it holds one at a time.
+        """
 
 
 class Trunk(NamedTuple):

@@ -9,7 +9,7 @@ from keras import ops
 from numpy.typing import NDArray
 
 from meshrun import randomness
-from meshrun.lazy import Part
+from meshrun.lazy import LazyArrays, Part
 from meshrun.models.freezing import adapter_paths
 from meshrun.models.interface import Model, Output, PlainVariable, Tensor, Variable, Weights
 
@@ -31,6 +31,7 @@ class WithAdapters:
         self._model, self._seed, self._output_axis = model, seed, output_axis
         self._scale = lora.get("alpha", lora["rank"]) / lora["rank"]
         self._adapted = [v for v in model.trainable if adapter_paths(v.path)[0] in planned]
+        self._adapted_by_path = {variable.path: variable for variable in self._adapted}
         self._adapters = {
             path: PlainVariable(path, tuple(planned[path]))
             for variable in self._adapted
@@ -50,24 +51,24 @@ class WithAdapters:
         bound = shape[1] ** -0.5 if variable.path.endswith("A") else 0
         return np.asarray((2 * uniform[part] * bound - bound), "float32")
 
-    def _merged(self, given: Mapping[str, Tensor], numbers: Any) -> dict[str, Tensor]:
+    def _merged(self, given: Mapping[str, Tensor], path: str, numbers: Any) -> Tensor:
         """`numbers` is NumPy, or Keras's operations."""
-        merged = dict(given)
-        for variable in self._adapted:
-            a, b = (given[path] for path in adapter_paths(variable.path))
-            change = numbers.matmul(b, a) * self._scale
-            if self._output_axis or isinstance(variable, Transposed):
-                change = numbers.transpose(change)
-            merged[variable.path] = given[variable.path] + numbers.reshape(change, variable.shape)
-        return merged
+        if not (variable := self._adapted_by_path.get(path)):
+            return given[path]
+        a, b = (given[each] for each in adapter_paths(path))
+        change = numbers.matmul(b, a) * self._scale
+        if self._output_axis or isinstance(variable, Transposed):
+            change = numbers.transpose(change)
+        return given[path] + numbers.reshape(change, variable.shape)
 
     def _inner(self, weights: Weights) -> Weights:
         paths = (variable.path for variable in (*self.trainable, *self.non_trainable))
-        merged = self._merged(dict(zip(paths, [*weights[0], *weights[1]], strict=True)), ops)
-        inner = self._model
-        return [merged[v.path] for v in inner.trainable], [
-            merged[v.path] for v in inner.non_trainable
-        ]
+        given = dict(zip(paths, [*weights[0], *weights[1]], strict=True))
+        ours, others = (
+            [self._merged(given, variable.path, ops) for variable in kind]
+            for kind in (self._model.trainable, self._model.non_trainable)
+        )
+        return ours, others
 
     def apply(
         self, weights: Weights, inputs: Sequence[Tensor], keys: Tensor, training: bool
@@ -85,4 +86,4 @@ class WithAdapters:
         return self._model.unsettled(weights, calls)
 
     def save(self, weights: Mapping[str, NDArray[Any]], path: Path) -> None:
-        self._model.save(self._merged(weights, np), path)
+        self._model.save(LazyArrays(weights, lambda name: self._merged(weights, name, np)), path)

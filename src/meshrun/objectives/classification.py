@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshrun.models.interface import Tensor
-from meshrun.objectives.interface import Arrays, Sum
+from meshrun.objectives.interface import Arrays, Objective, Sum
 from meshrun.statistics.accuracy import Paired
 
 _LEAST_LOG = -70  # a smaller probability loses digits in float32, or becomes 0
 
 
-class Classification:
+class Classification(Objective):
     metrics: Sequence[str] = ("loss", "accuracy")
 
     def __init__(

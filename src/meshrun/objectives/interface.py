@@ -32,6 +32,12 @@ class Objective(Protocol):
     def summary(self, output: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
         """All that may leave the devices of an output: one short row an example."""
 
+    def validated(
+        self, output: Tensor, batch: Mapping[str, Tensor]
+    ) -> tuple[Sequence[Sum], Tensor]:
+        """`sums` and `summary`, which may share their work."""
+        return self.sums(output, batch, training=False), self.summary(output, batch)
+
     def predictions(self, output: NDArray[Any], batch: Arrays) -> Arrays:
         """What predictions.npz keeps of a batch. `output` is the summary of the saved model's."""
 

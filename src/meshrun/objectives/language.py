@@ -6,6 +6,7 @@ to be predicted. The loss is in nats a target token.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -13,14 +14,15 @@ from numpy.typing import NDArray
 
 from meshrun import randomness
 from meshrun.formats.text_task import CAUSAL_LM, MASK_RATE, PADDING, TextTask
+from meshrun.models import logits
 from meshrun.models.interface import Tensor
-from meshrun.objectives.interface import FIRST_OUTPUTS, Arrays, Sum
+from meshrun.objectives.interface import FIRST_OUTPUTS, Arrays, Objective, Sum
 
 Rows = Any  # of ids. They have a length, and are read by a slice or by an array of indices
 _MOST_LOSS = 700  # its exponential is still a float64
 
 
-class LanguageModelling:
+class LanguageModelling(Objective):
     inputs: Sequence[str] = ("tokens",)
     metrics: Sequence[str] = ("loss", "accuracy")
 
@@ -29,30 +31,30 @@ class LanguageModelling:
         self._smoothing, self._tokens_a_byte = smoothing, tokens_a_byte
 
     def sums(self, output: Tensor, batch: Mapping[str, Tensor], training: bool) -> Sequence[Sum]:
-        from keras import ops
-
-        targets, logs = batch["targets"], ops.log_softmax(output)
-        counted = ops.cast(targets >= 0, "float32")
-        # Not a gather, which crashes the partitioner under PyTorch/XLA.
-        is_target = ops.equal(targets[..., None], ops.arange(output.shape[-1], dtype="int32"))
-        losses = -ops.sum(ops.where(is_target, logs, 0.0), axis=-1)
-        if training and self._smoothing:  # a perplexity is never smoothed
-            spread = -ops.mean(logs, axis=-1) * counted
-            losses = losses * (1 - self._smoothing) + spread * self._smoothing
-        right = ops.cast(ops.equal(ops.argmax(output, axis=-1), targets), "float32")
-        weight = ops.sum(counted, axis=1)
-        return Sum(ops.sum(losses, axis=1), weight), Sum(ops.sum(right, axis=1), weight)
+        scores = partial(_scores, smoothing=self._smoothing * training)  # never a perplexity
+        loss, right, weight = _columns(logits.summed(output, scores, batch["targets"]))
+        return Sum(loss, weight), Sum(right, weight)
 
     def summary(self, output: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
         """The first logits, averaged over a row's text. Then its loss, hits and targets."""
         from keras import ops
 
-        is_text = ops.cast(batch["tokens"] >= 0, "float32")[..., None]
-        first = ops.sum(output[..., :FIRST_OUTPUTS] * is_text, axis=1)
-        first = first / ops.maximum(ops.sum(is_text, axis=1), 1.0)
-        first = ops.pad(first, [[0, 0], [0, FIRST_OUTPUTS - first.shape[1]]])
-        loss, right = self.sums(output, batch, training=False)
-        return ops.concatenate([first, ops.stack([loss.value, right.value, loss.weight], 1)], 1)
+        def sums(values: Tensor, tokens: Tensor, targets: Tensor) -> Tensor:
+            is_text = ops.cast(tokens >= 0, "float32")[..., None]
+            first = ops.sum(values[..., :FIRST_OUTPUTS] * is_text, axis=1)
+            first = ops.pad(first, [[0, 0], [0, FIRST_OUTPUTS - first.shape[1]]])
+            return ops.concatenate([first, _scores(values, targets), ops.sum(is_text, axis=1)], 1)
+
+        row = logits.summed(output, sums, batch["tokens"], batch["targets"])
+        first = row[:, :FIRST_OUTPUTS] / ops.maximum(row[:, -1:], 1.0)
+        return ops.concatenate([first, row[:, FIRST_OUTPUTS:-1]], 1)
+
+    def validated(
+        self, output: Tensor, batch: Mapping[str, Tensor]
+    ) -> tuple[Sequence[Sum], Tensor]:
+        summary = self.summary(output, batch)
+        loss, right, weight = _columns(summary[:, FIRST_OUTPUTS:])
+        return (Sum(loss, weight), Sum(right, weight)), summary
 
     def predictions(self, output: NDArray[Any], batch: Arrays) -> Arrays:
         loss, right, targets = output[:, FIRST_OUTPUTS:].T
@@ -64,6 +66,27 @@ class LanguageModelling:
     def test_scores(self, predictions: Arrays) -> dict[str, Any]:
         scores = token_scores(predictions, self._tokens_a_byte)
         return {f"test_{name}": value for name, value in scores.items()}
+
+
+def _scores(values: Tensor, targets: Tensor, smoothing: float = 0) -> Tensor:
+    """From logits, each row's loss, hits and targets."""
+    from keras import ops
+
+    logs, counted = ops.log_softmax(values), ops.cast(targets >= 0, "float32")
+    # Not a gather, which crashes the partitioner under PyTorch/XLA.
+    is_target = ops.equal(targets[..., None], ops.arange(values.shape[-1], dtype="int32"))
+    losses = -ops.sum(ops.where(is_target, logs, 0.0), axis=-1)
+    if smoothing:
+        losses = losses * (1 - smoothing) - ops.mean(logs, axis=-1) * counted * smoothing
+    right = ops.cast(ops.equal(ops.argmax(values, axis=-1), targets), "float32")
+    return ops.stack([ops.sum(each, axis=1) for each in (losses, right, counted)], axis=1)
+
+
+def _columns(rows: Tensor) -> list[Tensor]:
+    """As `_scores` gave them. Only the loss has a gradient."""
+    from keras import ops
+
+    return [rows[:, 0], ops.stop_gradient(rows[:, 1]), ops.stop_gradient(rows[:, 2])]
 
 
 def token_scores(rows: Arrays, tokens_a_byte: float | None) -> dict[str, Any]:

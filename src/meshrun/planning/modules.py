@@ -24,6 +24,7 @@ _FORMAT = 1
 _IN_PYTORCH = {"torch", "torchvision", *models.LIBRARIES}
 _WORKER = {
     "USE_TORCH_XLA": "0",  # transformers would import it
+    "HF_DEACTIVATE_ASYNC_LOAD": "1",  # its threads would read all weights ahead
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
 

@@ -1,6 +1,7 @@
 """Fetch a ResNet's pretrained weights, and store them under the model's own variable paths."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from meshrun.data.text.tokenizer import BYTES, CHARACTERS
 from meshrun.errors import InputError, TransientError
 from meshrun.files import atomic, sha256_of
-from meshrun.formats.zipped import checked_members
+from meshrun.formats.zipped import checked_members, write_npz
 from meshrun.models import LIBRARIES, code
 from meshrun.models.keras import resnet
 from meshrun.planning.job import Job
@@ -94,7 +95,7 @@ def fetch_weights(job: Job, plan: Plan) -> Path | None:
                     f"model.weights: {file} is not the published file: its checksum is wrong. "
                     "Delete it, and it will be downloaded again."
                 )
-            np.savez(draft, allow_pickle=False, **_converted(file, plan, name))
+            write_npz(draft, _converted(file, plan, name))
     return target
 
 
@@ -136,31 +137,35 @@ def _published(release: Release) -> Path:
         ) from None
 
 
-def _converted(file: Path, plan: Plan, model: str) -> dict[str, NDArray[Any]]:
-    from safetensors import SafetensorError
-    from safetensors.numpy import load_file
+def _converted(file: Path, plan: Plan, model: str) -> Iterator[tuple[str, NDArray[Any]]]:
+    from safetensors import SafetensorError, safe_open
 
     try:
-        stored = {name.replace(".", "_"): value for name, value in load_file(file).items()}
+        with safe_open(file, "numpy") as opened:
+            yield from _as_planned(opened, file, plan, model)
     except (SafetensorError, TypeError) as error:
         raise InputError(
             f"model.weights: cannot read {file} as safetensors ({error}). No pickle is ever loaded."
         ) from None
-    values, used = {}, set()
+
+
+def _as_planned(
+    opened: Any, file: Path, plan: Plan, model: str
+) -> Iterator[tuple[str, NDArray[Any]]]:
+    stored, used = {name.replace(".", "_"): name for name in opened.offset_keys()}, set()
     for variable in plan.variables:
         layer, _, kind = variable.path.partition("/")
         if layer in resnet.HEAD:
             continue
         used.add(name := f"{layer}_{_IN_TIMM[kind]}")
-        value = stored.get(name, np.empty(0))
+        value = opened.get_tensor(stored[name]) if name in stored else np.empty(0)
         value = value.transpose(2, 3, 1, 0) if value.ndim == 4 else value
         if list(value.shape) != variable.shape:
             raise InputError(
                 f"model.weights: {file} is no {model} of timm's: it has no {variable.path} of "
                 f"the shape {format_shape(variable.shape)}."
             )
-        values[variable.path] = np.ascontiguousarray(value, np.float32)
+        yield variable.path, np.ascontiguousarray(value, np.float32)
     for name in sorted(stored.keys() - used):  # a deeper ResNet has all of these, and more
         if not (name.startswith("fc_") or name.endswith("num_batches_tracked")):
             raise InputError(f"model.weights: {file} is no {model} of timm's: it also has {name}.")
-    return values

@@ -19,6 +19,7 @@ MAY_CHANGE = {
     *("engine", "python", "accelerator", "devices", "processes", "launcher", "slurm"),
     *("mesh", "batch_axes", "sharding", "rewrites", "matmul_precision", "log_every", "log_devices"),
     *("checkpoint_every", "stop_at_step", "restarts", "stall_seconds", "profile"),
+    *("remat", "device_memory"),
 }
 _TUNED = ("engine", "devices", "mesh", "batch_axes", "sharding", "rewrites")
 _RENEWED = ("experiment", "asked", "hardware", "platform", "packages")  # in run.json, on resuming

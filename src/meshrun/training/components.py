@@ -1,11 +1,11 @@
 """The one place in a worker that chooses the kind of model and the objective."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from meshrun.engines.interface import Engine
 from meshrun.formats.event_log import EventLog
@@ -13,6 +13,7 @@ from meshrun.formats.prepared import PreparedData
 from meshrun.formats.record import Record
 from meshrun.formats.text_task import TextTask
 from meshrun.formats.tokens import Tokens
+from meshrun.lazy import Value
 from meshrun.models.freezing import adapter_paths
 from meshrun.models.interface import Model, Trunk, Variable
 from meshrun.models.keras import factory
@@ -89,8 +90,10 @@ class RunData:
 
 def load_model(
     file: Path, engine: Engine, text: TextTask | None = None
-) -> tuple[Model, list[tuple[Variable, NDArray[Any]]]]:
-    return factory.load(file, text) if file.suffix == ".keras" else torch_factory.load(file, engine)
+) -> tuple[Model, Sequence[tuple[Variable, Value]]]:
+    if file.suffix == ".keras":
+        return factory.load(file, text, engine)
+    return torch_factory.load(file, engine)
 
 
 def _output_axis(record: Record) -> int:

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from keras import ops
 from numpy.typing import NDArray
 
 from meshrun.engines.interface import Array, Batch, Engine, State
 from meshrun.formats.text_task import PADDING, TextTask
 from meshrun.models import sampling
 from meshrun.models.interface import Model
+from meshrun.models.logits import at_one_place
 from meshrun.sharding.plan import Layout, Plan
 from meshrun.training.scoring import Rows
 
@@ -33,7 +33,7 @@ class Generator:
 
         def next_logits(trainable: list[Array], others: list[Array], batch: Batch) -> Array:
             logits = model.apply((trainable, others), [batch["tokens"]], None, training=False).value
-            return ops.einsum("bt,btv->bv", batch["last"], logits)
+            return at_one_place(logits, batch["last"])
 
         self._next_logits = next_logits
 

@@ -9,6 +9,7 @@ import math
 import os
 import time
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 
 from meshrun.engines.interface import Batch, Clock, State
 from meshrun.errors import DivergedError
-from meshrun.formats.checkpoints import Checkpoint, Position
+from meshrun.formats.checkpoints import Checkpoint, Position, spooled
 from meshrun.formats.event_log import EventLog
 from meshrun.formats.events import GRADIENT_NORM, Compiled, EpochEnded, Pruned, Trained
 from meshrun.formats.run_folder import RunFolder
@@ -76,7 +77,7 @@ class Trainer(Setup):
                 self._saver.wait()
                 return self._events.append(Pruned(step=step))
             if improved and keeps_best:
-                self._kept = self._placement.kept(self._state)
+                self._kept = spooled(self._placement.kept(self._state), folder.path)
             began, sums = time.perf_counter(), ()
 
         kept = (best.number, best.scores) if keeps_best else (number, scores)
@@ -154,7 +155,7 @@ class Trainer(Setup):
         self._host_sync = HostSync(engine, plan, heartbeat, self._recorder)
         self._saver = Saver(folder, heartbeat, plan.processes, position.step)
         self._best = BestValidation(settings.monitor, settings.early_stopping, *position.best)
-        self._kept = self._placement.kept(saved) if saved else []
+        self._kept = spooled(self._placement.kept(saved), folder.path) if saved else []
         self._earlier_speed = position.speed
         self._profiler, self._saving_seconds = None, 0.0
         steps = range(position.step + 1, self._last_step + 1)
@@ -236,8 +237,7 @@ class Trainer(Setup):
     def _save(self, position: Position) -> None:
         if self._saver.is_unsaved(position.step):
             self._heartbeat.expect_pause()
-            self._saver.wait()
-            self._saver.save(position, self._placement.pieces(self._state) + self._kept)
+            self._saver.save(position, chain(self._placement.pieces(self._state), self._kept))
 
     def _stop(self, position: Position) -> None:
         self._save(position)
@@ -271,6 +271,7 @@ class Trainer(Setup):
 def weights_sha256(weights: Mapping[str, NDArray[Any]]) -> str:
     digest = hashlib.sha256()
     for path in sorted(weights):
-        digest.update(f"{path} {weights[path].dtype} {weights[path].shape}\n".encode())
-        digest.update(weights[path].tobytes())
+        value = np.asarray(weights[path], order="C")
+        digest.update(f"{path} {value.dtype} {value.shape}\n".encode())
+        digest.update(value.data)
     return digest.hexdigest()

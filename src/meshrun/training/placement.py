@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from meshrun.engines.interface import Array, Batch, Engine, State
 from meshrun.errors import MeshrunError
 from meshrun.formats.checkpoints import Checkpoint, Piece
-from meshrun.lazy import Lazy, Part, Value, bounded, shape_of
+from meshrun.lazy import Lazy, LazyArrays, Part, Value, bounded, shape_of
 from meshrun.models.interface import Model, Variable
 from meshrun.sharding import tiles
 from meshrun.sharding.plan import Plan, format_shape
@@ -23,18 +23,20 @@ def _zeros(variable: Variable) -> Lazy:
 
 def final_weights(
     last: Checkpoint, models: Iterable[Model], *, earlier: bool
-) -> dict[str, NDArray[Any]]:
+) -> Mapping[str, NDArray[Any]]:
     """By path: the last ones or their average, or those that were kept `earlier`.
 
     The last checkpoint has every host's shards, and lacks only a frozen trunk.
     """
+    owners = {v.path: (m, v) for m in models for v in (*m.trainable, *m.non_trainable)}
 
-    def value(model: Model, variable: Variable) -> NDArray[Any]:
+    def value(path: str) -> NDArray[Any]:
+        model, variable = owners[path]
         kinds = ["kept"] if earlier else ["average", "weights"]
         found = [name for kind in kinds if (name := f"{kind}/{variable.path}") in last]
         return np.asarray(last[found[0]]) if found else model.initial_value(variable)
 
-    return {v.path: value(m, v) for m in models for v in (*m.trainable, *m.non_trainable)}
+    return LazyArrays(owners, value)
 
 
 class Placement:
@@ -99,39 +101,36 @@ class Placement:
                 )
         return shards
 
-    def pieces(self, state: State) -> list[Piece]:
-        """Copies of what this process is to save."""
-        return [
-            piece
-            for (_, variable, name), array in zip(self._entries, chain(*state), strict=True)
-            for piece in self._pieces_of(variable, name, array)
-        ]
+    def pieces(self, state: State) -> Iterator[Piece]:
+        """What this process is to save, fetched one at a time. The next step may overwrite them."""
+        for (_, variable, name), array in zip(self._entries, chain(*state), strict=True):
+            yield from self._pieces_of(variable, name, array)
 
     def validated(self, state: State) -> State:
         """The weights that are validated and saved."""
         return with_averages(state, self.averaged)
 
-    def kept(self, source: State | Checkpoint) -> list[Piece]:
+    def kept(self, source: State | Checkpoint) -> Iterator[Piece]:
         """This process's part of the best weights: from a state, or as a checkpoint has them."""
         named = {f"kept/{variable.path}": variable for variable in self._weights}
         if isinstance(source, Checkpoint):
-            return [
+            return (
                 Piece(name, tuple(variable.shape), part, source[name][part])
                 for name, variable in named.items()
                 if name in source
                 for part in self._ours(variable).values()
-            ]
+            )
         arrays = chain(*self.validated(source))
-        return [
+        return (
             piece
             for (name, variable), array in zip(named.items(), arrays, strict=True)
             for piece in self._pieces_of(variable, name, array)
-        ]
+        )
 
     def _pieces_of(self, variable: Variable, name: str, array: Array) -> Iterator[Piece]:
         shards = [array] if self._plan.processes == 1 else self._engine.shards(array)
         for at, part in self._ours(variable).items():
-            yield Piece(name, tuple(variable.shape), part, self._engine.fetch(shards[at]).copy())
+            yield Piece(name, tuple(variable.shape), part, self._engine.fetch(shards[at]))
 
     def _ours(self, variable: Variable) -> dict[int, Part]:
         """The shards that this process saves (it has their first replica), by local device."""

@@ -1,7 +1,9 @@
-"""Write checkpoints in a thread, while training goes on."""
+"""Write checkpoints. Training waits until the system has the values, and not for the disk."""
 
 import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 from meshrun.files import flush_to_disk
 from meshrun.formats import checkpoints
@@ -21,10 +23,12 @@ class Saver:
     def is_unsaved(self, step: int) -> bool:
         return step != self._step
 
-    def save(self, position: Position, pieces: list[Piece]) -> None:
-        """Call `wait` before `pieces` are copied, so that memory holds one copy at a time."""
+    def save(self, position: Position, pieces: Iterable[Piece]) -> None:
+        self.wait()
         self._step = position.step
-        self._writing = self._thread.submit(self._write, position, pieces)
+        draft = self._folder.checkpoints / f".draft-{self._heartbeat.attempt}-{position.step}"
+        finish = checkpoints.begin_shards(draft, self._heartbeat.host, pieces)
+        self._writing = self._thread.submit(self._finish, position, draft, finish)
 
     def raise_failure(self) -> None:
         if self._writing and self._writing.done():
@@ -44,9 +48,8 @@ class Saver:
         self.wait()
         return Checkpoint(checkpoints.path_of(self._folder.checkpoints, self._step))
 
-    def _write(self, position: Position, pieces: list[Piece]) -> None:
-        draft = self._folder.checkpoints / f".draft-{self._heartbeat.attempt}-{position.step}"
-        checkpoints.write_shards(draft, self._heartbeat.host, pieces)
+    def _finish(self, position: Position, draft: Path, finish_shards: Callable[[], None]) -> None:
+        finish_shards()
         if self._heartbeat.host:
             return
         wanted = {checkpoints.index_of(draft, host) for host in range(self._hosts)}

@@ -27,8 +27,9 @@ def validation_rows(model: Model, objective: Objective) -> Forward:
 
     def rows(trainable: list[Array], others: list[Array], batch: Batch) -> Array:
         output = outputs_of(model, objective.inputs)(trainable, others, batch)
-        sums = ops.stack(as_columns(objective.sums(output, batch, training=False)), axis=1)
-        return ops.concatenate([sums, objective.summary(output, batch)[:, :FIRST_OUTPUTS]], 1)
+        sums, summary = objective.validated(output, batch)
+        columns = ops.stack(as_columns(sums), axis=1)
+        return ops.concatenate([columns, summary[:, :FIRST_OUTPUTS]], 1)
 
     return rows
 

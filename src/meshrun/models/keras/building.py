@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 from keras.src.backend.common import global_state
 from numpy.typing import NDArray
 
@@ -16,14 +15,17 @@ from meshrun.formats.run_folder import RunFolder
 from meshrun.formats.text_task import TextTask
 from meshrun.formats.zipped import checked_members
 from meshrun.models import MODELS, code, own
-from meshrun.models.keras import contract, lambdas
+from meshrun.models.keras import contract, files, lambdas
+from meshrun.models.keras.scopes import OnDemand
 
 
 @contextmanager
-def unallocated() -> Iterator[keras.StatelessScope]:
+def unallocated(
+    value_of: Callable[[keras.Variable], Any] = lambda variable: None,
+) -> Iterator[keras.StatelessScope]:
     """Variables made here get a shape and an initializer, and never any memory."""
     try:
-        with keras.StatelessScope(initialize_variables=False) as scope:
+        with OnDemand(value_of, collect_losses=False) as scope:
             yield scope
     finally:
         # Keras would allocate them when the next stateless call ends.
@@ -88,36 +90,34 @@ def _build_own(
 
 
 def load(path: Path) -> tuple[keras.Model, list[NDArray[Any]]]:
-    """A saved model, unallocated, and the values of its weights.
+    """A saved model, unallocated, and the values of its weights. The matrices stay in the file.
 
     A plain load would first spend seconds compiling random values that it then overwrites.
     """
     checked_members(path)  # Keras ignores a wrong checksum, and loads the damaged weights
     failed_imports = own.import_all()
     try:
-        with unallocated() as scope:
+        with files.mapped(path) as stored, unallocated(lambda v: stored.get(id(v))) as scope:
             model = keras.saving.load_model(path, lambdas.custom_objects(), compile=False)
     except (OSError, TypeError, ValueError) as error:
         if failed_imports:
             raise failed_imports[0] from None
         raise InputError(f"cannot load {path}: {own.one_line(error):.400}") from None
-    return model, [keras.ops.convert_to_numpy(scope.get_current_value(v)) for v in model.weights]
+    return model, [
+        stored[id(v)] if id(v) in stored else keras.ops.convert_to_numpy(scope.get_current_value(v))
+        for v in model.weights
+    ]
 
 
 def save(
     model: keras.Model, weights: Mapping[str, NDArray[Any]], path: Path, add_softmax: bool = True
 ) -> None:
     """Write `model`, with `weights`, as a file that plain Keras loads."""
-    for variable in model.variables:
-        # `assign` needs a variable that has its memory, on all back ends but JAX.
-        # Variables that are not weights are dropout's seeds, which are not saved.
-        seed = np.zeros(variable.shape, variable.dtype)
-        variable._initialize(keras.ops.convert_to_tensor(weights.get(variable.path, seed)))
     name = "probabilities"
     while any(layer.name == name for layer in model.layers):
         name += "_"
     output = keras.layers.Softmax(name=name)(model.outputs[0]) if add_softmax else model.outputs[0]
     references = lambdas.References(RunFolder(path.parent).code)
     with atomic(path) as draft, references.in_use():
-        keras.Model(model.inputs[0], output, name=model.name).save(draft)
+        files.write(keras.Model(model.inputs[0], output, name=model.name), weights, draft)
         references.add_loader()

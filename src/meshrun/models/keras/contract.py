@@ -17,6 +17,7 @@ from meshrun.models import own
 from meshrun.models.keras import lambdas, trial
 from meshrun.models.keras.initial import initial_value
 from meshrun.models.keras.random_layers import Draws
+from meshrun.models.keras.scopes import OnDemand
 from meshrun.models.keras.softmax import ends_in_softmax, last_layer
 
 
@@ -129,8 +130,9 @@ def _gives_probabilities(model: keras.Model, image_shape: Sequence[int]) -> bool
 
 
 def _first_outputs(model: keras.Model, inputs: NDArray[Any]) -> NDArray[Any]:
-    values = [(variable, initial_value(variable, 0)) for variable in model.weights]
-    with keras.StatelessScope(values, initialize_variables=False), Draws(None).in_use():
+    weights = set(map(id, model.weights))
+    scope = OnDemand(lambda v: initial_value(v, 0) if id(v) in weights else None, (), False)
+    with scope, Draws(None).in_use():
         return np.asarray(keras.ops.convert_to_numpy(model(inputs, training=False)))
 
 

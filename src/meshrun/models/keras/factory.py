@@ -94,12 +94,15 @@ def create(
             architecture = f"{keras.__version__} {frozen.to_json()}"
         trunk = Trunk(wrap(frozen), architecture, frozen.output.shape[1:])
     wrap = partial(wrap, rewrites=settings.rewrites, rebuild=build, ends_in_softmax=softmax)
-    return wrap(model, engine, settings.augment, text=text), trunk
+    wrap = partial(wrap, text=text, remat=bool(settings.remat), defers_logits=by_token)
+    return wrap(model, engine, settings.augment), trunk
 
 
 def load(
-    path: Path, text: TextTask | None = None
+    path: Path, text: TextTask | None = None, engine: Compiler | None = None
 ) -> tuple[Model, list[tuple[Variable, NDArray[Any]]]]:
     """A saved model, and each variable with its value, in the order that `describe` gave."""
     model, values = building.load(path)
-    return KerasModel(model, text=text), list(zip(model.weights, values, strict=True))
+    by_token = bool(text and text.is_language_model)
+    loaded = KerasModel(model, engine, rewrites=False, text=text, defers_logits=by_token)
+    return loaded, list(zip(model.weights, values, strict=True))

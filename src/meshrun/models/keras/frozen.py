@@ -8,6 +8,7 @@ import keras
 
 from meshrun.errors import InputError
 from meshrun.models import code, freezing, own
+from meshrun.models.keras.blocks import nodes_of
 from meshrun.models.keras.resnet import HEAD
 
 
@@ -57,8 +58,7 @@ def trunk_and_head(
     """
     if drawing is None:
         drawing = {layer for layer in model._flatten_layers() if layer._seed_generators}
-    depths = sorted(model._nodes_by_depth, reverse=True)
-    nodes = [node for depth in depths for node in model._nodes_by_depth[depth]]
+    nodes = nodes_of(model)
     readers = Counter(id(x) for node in nodes for x in node.input_tensors)
     live: dict[int, keras.KerasTensor] = {}
     cut, has_weights = None, False

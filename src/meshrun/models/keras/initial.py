@@ -15,6 +15,7 @@ from meshrun.errors import InputError
 from meshrun.lazy import Part, bounded, shape_of
 
 _TRUNCATED_STDDEV = 0.87962566103423978  # of a standard normal cut at two deviations
+_AT_ONCE = 1 << 16  # values. Drawing one takes ten times its memory
 
 
 def initial_value(variable: keras.Variable, seed: int, part: Part = ()) -> NDArray[Any]:
@@ -27,6 +28,18 @@ def initial_value(variable: keras.Variable, seed: int, part: Part = ()) -> NDArr
         return np.array(np.broadcast_to(initializer.value, shape)[part], variable.dtype)
     if isinstance(initializer, initializers.Orthogonal) and shape_of(part) != shape:
         return initial_value(variable, seed)[part]
+    size = math.prod(shape_of(part))
+    if (
+        size > _AT_ONCE
+        and shape_of(part)[0] > 1
+        and not isinstance(initializer, initializers.Orthogonal)
+    ):
+        result, (first, *others) = np.empty(shape_of(part), variable.dtype), part
+        rows = max(1, _AT_ONCE * len(result) // size)
+        for at in range(0, len(result), rows):
+            cut = slice(first.start + at, min(first.start + at + rows, first.stop))
+            result[at : at + rows] = initial_value(variable, seed, (cut, *others))
+        return result
     positions = np.zeros((), np.int64)
     for cut, length in zip(part, shape, strict=True):
         positions = positions[..., None] * length + np.arange(cut.start, cut.stop)

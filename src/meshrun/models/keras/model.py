@@ -6,7 +6,8 @@ models too, and the variables keep their paths.
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import keras
 import numpy as np
 from keras import layers, ops
+from keras.src.backend.common.stateless_scope import get_stateless_scope
 from numpy.typing import NDArray
 
 from meshrun import randomness
@@ -22,12 +24,15 @@ from meshrun.lazy import Part
 from meshrun.models.interface import Compiler, Output, Tensor, Variable, Weights
 from meshrun.models.keras import building, pointwise, running_statistics
 from meshrun.models.keras.augmentation import augment
+from meshrun.models.keras.blocks import Blocks
 from meshrun.models.keras.flops import FlopCount
+from meshrun.models.keras.head import Head, head_of
 from meshrun.models.keras.initial import initial_value
 from meshrun.models.keras.moments import global_moments
 from meshrun.models.keras.random_layers import Draws
 from meshrun.models.keras.softmax import Softmaxes
 from meshrun.models.keras.trial import takes_ids
+from meshrun.models.logits import Logits
 from meshrun.models.running_statistics import is_unsettled
 
 
@@ -38,6 +43,17 @@ class _Call(threading.local):
     uses: Counter[str]  # so far, by each layer's path
     flops: FlopCount
     outputs: list[tuple[str, Tensor]] | None = None
+    blocks: Blocks | None = None
+    head: Head | None = None  # it passes its input on, and is computed later
+
+    @contextmanager
+    def setting(self, **values: Any) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in values}
+        vars(self).update(values)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
 
 
 class KerasModel:
@@ -54,11 +70,14 @@ class KerasModel:
         from_data: Collection[str] = (),
         ends_in_softmax: bool = False,
         text: TextTask | None = None,
+        remat: bool = False,
+        defers_logits: bool = False,
     ) -> None:
         """`rebuild` gives the model as it is saved: with its trunk, and in float32.
 
         `from_data` has the paths of the layers whose running statistics start from the data. If it
-        `ends_in_softmax`, `apply` gives what goes into that.
+        `ends_in_softmax`, `apply` gives what goes into that. If it `defers_logits`, it gives
+        `Logits` where it can.
         """
         self._seed, self._pretrained, self._rebuild = seed, pretrained, rebuild
         self._model, self._augmentation = model, augmentation
@@ -68,7 +87,8 @@ class KerasModel:
         mean_over_replicas = engine.mean_over_replicas if engine else None
         self.trainable: Sequence[Variable] = model.trainable_weights
         self.non_trainable: Sequence[Variable] = model.non_trainable_weights
-        self._call = _Call()
+        self._call, self._engine, self._remat = _Call(), engine, remat
+        self._head = head_of(model) if engine and defers_logits else None
         self.flops, self._uses, self._from_data = 0, Counter[str](), from_data
         for layer in model._flatten_layers(include_self=False):
             if pointwise.is_narrow_and_strided(layer):
@@ -114,10 +134,35 @@ class KerasModel:
         )
 
     def _forward(self, x: Tensor, keys: Tensor, training: bool) -> Tensor:
-        softmaxes = Softmaxes()
-        with Draws(keys, self._fused, self._takes_ids).in_use(), softmaxes.watched():
-            output = self._model(x, training=training)
+        draws, softmaxes = Draws(keys, self._fused, self._takes_ids), Softmaxes()
+        engine, call = self._engine, self._call
+        whole = call.outputs is not None  # each layer's output is wanted
+        head, blocks, recompute = None if whole else self._head, None, self._remat and training
+
+        def entered(is_first: bool) -> AbstractContextManager[None]:
+            return call.setting(training=training and is_first, head=head, blocks=None)
+
+        if engine and not whole and (recompute or engine.gathers_by_block):
+            blocks = Blocks(engine, self._model, draws, softmaxes, entered, recompute=recompute)
+        with draws.in_use(), softmaxes.watched(), call.setting(head=head, blocks=blocks):  # noqa: SIM117
+            with blocks.in_use() if blocks else nullcontext():
+                output = self._model(x, training=training)
+        if engine and head:
+            return self._logits(engine, head, output)
         return ops.cast(softmaxes.logits_of(output) if self._ends_in_softmax else output, "float32")
+
+    def _logits(self, engine: Compiler, head: Head, features: Tensor) -> Logits:
+        def of(weights: list[Tensor], x: Tensor) -> Tensor:
+            mapping = list(zip(head.layer.weights, weights, strict=True))
+            with keras.StatelessScope(mapping, initialize_variables=False):
+                return ops.cast(head.layer(x, **head.named), "float32")
+
+        vocabulary = self._model.outputs[0].shape[-1]
+        if self._call.training:
+            logits = keras.KerasTensor((*features.shape[:2], vocabulary))
+            self._call.flops.add(head.layer, ((features,), head.named), logits)
+        weights = list(map(get_stateless_scope().get_current_value, head.layer.weights))
+        return Logits(engine, of, weights, features, vocabulary)
 
     def layer_outputs(
         self, weights: Weights, inputs: Sequence[Tensor], keys: Tensor, training: bool
@@ -145,6 +190,15 @@ class KerasModel:
         building.save(model, weights, path, add_softmax=classifies and not self._ends_in_softmax)
 
     def _recorded(
+        self, layer: keras.Layer, call: Callable[..., Any], *args: Any, **named: Any
+    ) -> Any:
+        if self._call.head and self._call.head.is_called(layer, named):
+            return args[0]
+        if blocks := self._call.blocks:
+            return blocks.layer(layer, partial(self._counted, layer, call), args, named)
+        return self._counted(layer, call, *args, **named)
+
+    def _counted(
         self, layer: keras.Layer, call: Callable[..., Any], *args: Any, **named: Any
     ) -> Any:
         output = call(*args, **named)

@@ -51,11 +51,21 @@ class Draws:
         by_place: bool = False,
     ) -> None:
         """With `by_place`, dropout does not depend on how far a text is padded."""
-        self._keys, self._fused, self._by_place = keys, fused, by_place
+        self.keys, self._fused, self._by_place = keys, fused, by_place
         self._layers: list[keras.Layer] = []  # those being called, the innermost last
         self._counts = Counter[str]()  # by each layer's path
         self._refusal: InputError | None = None
         self.drawing: set[keras.Layer] = set()  # those that drew, and all around them
+
+    def copy(self, keys: Tensor = None) -> "Draws":
+        """It draws what this would draw next. `keys` must have the same values."""
+        other = Draws(self.keys if keys is None else keys, self._fused, self._by_place)
+        other._layers, other._counts = list(self._layers), self._counts.copy()
+        return other
+
+    def follow(self, copy: "Draws") -> None:
+        """Go on after what a copy has drawn."""
+        self._counts = copy._counts
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -88,7 +98,7 @@ class Draws:
         }
 
     def _call(self, call: Function, layer: keras.Layer, /, *args: Any, **named: Any) -> Any:
-        if self._keys is None and layer._seed_generators and is_from_keras(layer):
+        if self.keys is None and layer._seed_generators and is_from_keras(layer):
             named["training"] = False
         context = global_state.get_global_attribute("current_call_ctx")
         training = context and context.get_value("training")
@@ -121,15 +131,15 @@ class Draws:
         if issubclass(known, _ImageLayer) and known not in (_ImageLayer, *IMAGE_LAYERS):
             names = ", ".join(sorted(kind.__name__ for kind in IMAGE_LAYERS))
             self._refuse(f"would differ between devices. Remove it. These work: {names}.")
-        if self._keys is None:
+        if self.keys is None:
             self._refuse("draws numbers outside training too. Draw only `if training`.")
 
     def _salt(self, shape: Sequence[Any]) -> int:
         """For a draw of this shape."""
         self._check_layer()
-        if not len(shape) or shape[0] != self._keys.shape[0]:
+        if not len(shape) or shape[0] != self.keys.shape[0]:
             self._refuse(
-                f"draws the shape {tuple(shape)} for {self._keys.shape[0]} examples, and would "
+                f"draws the shape {tuple(shape)} for {self.keys.shape[0]} examples, and would "
                 "differ between devices. Start the shape with the batch (in a noise_shape, with "
                 "None), so that each example has its own numbers."
             )
@@ -139,11 +149,11 @@ class Draws:
         return randomness.key(path, self._counts[path])
 
     def _drawn(self, distribution: Function, shape: Sequence[Any]) -> Tensor:
-        if self._keys is None and isinstance(self._layers[-1], _ImageLayer):
+        if self.keys is None and isinstance(self._layers[-1], _ImageLayer):
             return ops.zeros(shape, "float32")  # some draw outside training, and use none of it
         salt, shape = self._salt(shape), [int(length) for length in shape]
         draw = partial(distribution, count=math.prod(shape[1:]), salt=salt)
-        return ops.reshape(self._fused(draw)(self._keys), shape)
+        return ops.reshape(self._fused(draw)(self.keys), shape)
 
     def _uniform(
         self,
@@ -191,7 +201,7 @@ class Draws:
             int(full if n is None else n) for n, full in zip(wanted, inputs.shape, strict=True)
         ]
         drop = partial(draws.dropout, rate=rate, mask_shape=shape[1:], salt=self._salt(shape))
-        return self._fused(partial(drop, by_place=self._by_place))(inputs, self._keys)
+        return self._fused(partial(drop, by_place=self._by_place))(inputs, self.keys)
 
     def _flip(
         self, _: Function, layer: Any, images: Tensor, transformation: Any, training: bool = True
@@ -202,7 +212,7 @@ class Draws:
             return images
         flip = layer.mode.replace("horizontal_and_vertical", "both")
         change = partial(augment, salt=self._salt(images.shape), flip=flip)
-        return _channels_last(self._fused(change), layer.data_format, images, self._keys)
+        return _channels_last(self._fused(change), layer.data_format, images, self.keys)
 
     def _crop(
         self, crop: Function, layer: Any, images: Tensor, transformation: Any, training: bool = True

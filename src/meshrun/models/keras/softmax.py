@@ -17,7 +17,7 @@ class Softmaxes:
     """Those over the classes in one call of a model, wherever and however it calls them."""
 
     def __init__(self) -> None:
-        self._seen: list[tuple[Tensor, Tensor]] = []
+        self.seen: list[tuple[Tensor, Tensor]] = []
 
     def watched(self) -> AbstractContextManager[None]:
         return replaced({(backend.ops.nn, "softmax"): self._softmax})
@@ -25,16 +25,16 @@ class Softmaxes:
     def _softmax(self, softmax: Callable[..., Tensor], x: Tensor, axis: Any = -1) -> Tensor:
         probabilities = softmax(x, axis=axis)
         if len(x.shape) == 2 and axis in (1, -1):
-            self._seen.append((x, probabilities))
+            self.seen.append((x, probabilities))
         return probabilities
 
     def gave(self, output: Tensor) -> bool:
-        return any(probabilities is output for _, probabilities in self._seen)
+        return any(probabilities is output for _, probabilities in self.seen)
 
     def logits_of(self, output: Tensor) -> Tensor:
         """With bfloat16, a cast may follow the softmax. In training, a model may leave it out."""
-        same = [x for x, probabilities in self._seen if probabilities is output]
-        alike = [x for x, _ in self._seen if tuple(x.shape) == tuple(output.shape)]
+        same = [x for x, probabilities in self.seen if probabilities is output]
+        alike = [x for x, _ in self.seen if tuple(x.shape) == tuple(output.shape)]
         return (same or alike or [output])[-1]
 
 

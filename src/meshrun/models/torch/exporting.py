@@ -19,7 +19,7 @@ from meshrun.files import atomic, json_sha256
 from meshrun.formats.text_task import TextTask
 from meshrun.formats.zipped import is_whole
 from meshrun.models import freezing, own
-from meshrun.models.torch import building, text_trials, tracing
+from meshrun.models.torch import building, storage, text_trials, tracing
 from meshrun.models.torch.graph import stored
 from meshrun.models.torch.graph.interpreter import Node, resolved
 from meshrun.models.torch.lacking import lacking
@@ -43,7 +43,8 @@ def export(
     `code` stands for all source that the graphs depend on. `text` is a TextTask.
     """
     task = TextTask.from_json(text) if text else None
-    built = building.build(model, shape, classes, seed, task)
+    with storage.in_files(cache):
+        built = building.build(model, shape, classes, seed, task)
     if any(kind.__module__.startswith("keras.") for kind in type(built.module).__mro__):
         return None
     if not isinstance(built.module, torch.nn.Module):
@@ -195,7 +196,8 @@ def _state(module: Any) -> dict[str, Any]:
 def _digest(tensors: Tensors) -> str:
     digest = hashlib.sha256()
     for path, value in tensors.items():
-        digest.update(f"{path} {value.dtype} {value.shape}".encode() + value.tobytes())
+        digest.update(f"{path} {value.dtype} {value.shape}".encode())
+        digest.update(np.asarray(value, order="C").data)
     return digest.hexdigest()
 
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections import ChainMap
 from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from meshrun.errors import InputError
 from meshrun.formats.record import Settings
 from meshrun.formats.zipped import checked_members
+from meshrun.lazy import Lazy, Value
 from meshrun.models.interface import Compiler, Model, Trunk, Variable
 from meshrun.models.torch.graph import interpreter, stored
 from meshrun.models.torch.graph.interpreter import INPUT
@@ -37,7 +39,12 @@ def create(
         _start_from(file, initial)
     graphs, variables = _graphs(file), file.description["variables"]
     computing = Computing(
-        engine, settings.rewrites, settings.precision, settings.accelerator == "cpu"
+        engine,
+        settings.rewrites,
+        settings.precision,
+        on_cpu=settings.accelerator == "cpu",
+        remat=bool(settings.remat),
+        defers_logits=file.is_language_model,
     )
     changing = {each["path"] for each in variables if each["trainable"]} | set(graphs[0].updates)
     cut_trunk = cut_trunk and "text" not in file.description
@@ -104,7 +111,7 @@ def _cut(graph: Graph, changing: Collection[str]) -> tuple[Graph, Graph, str] | 
     return trunk, graph._replace(nodes=head, input=cut), hashes[cut]
 
 
-def load(path: Path, engine: Compiler) -> tuple[Model, list[tuple[Variable, NDArray[Any]]]]:
+def load(path: Path, engine: Compiler) -> tuple[Model, list[tuple[Variable, Value]]]:
     """A saved model, and each variable with its value, in the order of its plan."""
     checked_members(path)
     file = stored.ModuleFile(path)
@@ -113,7 +120,7 @@ def load(path: Path, engine: Compiler) -> tuple[Model, list[tuple[Variable, NDAr
     if (lacking := file.description["only_in_pytorch"]) and not interpreter.NATIVE:
         raise InputError(f"model: {lacking}, which only the engine torch has. Use --engine torch.")
     training, inference = _graphs(file)
-    variables, computing = file.description["variables"], Computing(engine, rewrites=True)
-    classifies = not file.is_language_model
+    variables, classifies = file.description["variables"], not file.is_language_model
+    computing = Computing(engine, rewrites=True, defers_logits=not classifies)
     model = GraphModel(file, training, inference, variables, computing, probabilities=classifies)
-    return model, [(variable, model.initial_value(variable)) for variable in model.variables]
+    return model, [(v, Lazy(v.shape, partial(model.initial_value, v))) for v in model.variables]

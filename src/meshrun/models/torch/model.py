@@ -1,6 +1,7 @@
 """A traced PyTorch module as a `Model`. It needs PyTorch only where that is the engine."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,13 +14,14 @@ from numpy.typing import NDArray
 
 from meshrun import randomness
 from meshrun.files import atomic
-from meshrun.lazy import Part
+from meshrun.lazy import LazyArrays, Part
 from meshrun.models import running_statistics
 from meshrun.models.freezing import TRANSPOSED
 from meshrun.models.interface import Compiler, Output, PlainVariable, Tensor, Variable, Weights
 from meshrun.models.keras.augmentation import augment
+from meshrun.models.logits import Logits
 from meshrun.models.lora import Transposed
-from meshrun.models.torch import training_operations
+from meshrun.models.torch import blocks, training_operations
 from meshrun.models.torch.graph import interpreter, stored
 from meshrun.models.torch.graph.interpreter import INPUT, Node
 from meshrun.models.torch.graph.layouts import is_tensor, plain
@@ -49,6 +51,8 @@ class Computing(NamedTuple):
     rewrites: bool = False
     precision: str = "float32"
     on_cpu: bool = True
+    remat: bool = False
+    defers_logits: bool = False  # `apply` gives `Logits`, where it can
 
 
 class GraphModel:
@@ -98,9 +102,17 @@ class GraphModel:
     def apply(
         self, weights: Weights, inputs: Sequence[Tensor], keys: Tensor, training: bool
     ) -> Output:
-        graph = self._graph(inputs, training)
-        values = self._values(graph, weights, inputs, keys, training)
-        output = plain(values[graph.output])
+        graph, given = self._graph(inputs, training), self._by_path(weights)
+        head = self._computing.defers_logits and blocks.head_of(graph.nodes, graph.output)
+        results = [head[1] if head else graph.output, *graph.updates.values()]
+        nodes = interpreter.needed(graph.nodes, results, graph.input) if head else graph.nodes
+        x, recompute = self._input(inputs, keys, training), self._computing.remat and training
+        if recompute or self._computing.engine.gathers_by_block:
+            values = self._by_block(nodes, {graph.input: x}, results, given, keys, recompute)
+        else:
+            values = self._run(nodes, {graph.input: x}, given, self._draws(keys))
+        output = plain(values[results[0]])
+        output = self._logits(*head, output, given) if head else output
         if not training:
             return Output(ops.softmax(output) if self._probabilities else output, weights[1])
         new = [
@@ -110,28 +122,74 @@ class GraphModel:
             for v, old in zip(self.non_trainable, weights[1], strict=True)
         ]
         transposed = {v.path for v in self.variables if isinstance(v, Transposed)}
-        self.flops = _flops(graph, values, {v.path for v in self.trainable}, transposed)
+        self.flops = _flops(graph, x.shape[1:], {v.path for v in self.trainable}, transposed)
         return Output(output, new)
 
-    def _values(
-        self, graph: Graph, weights: Weights, inputs: Sequence[Tensor], keys: Tensor, training: bool
-    ) -> dict[str, Any]:
+    def _by_path(self, weights: Weights) -> dict[str, Tensor]:
         paths = (variable.path for variable in (*self.trainable, *self.non_trainable))
-        given = dict(zip(paths, [*weights[0], *weights[1]], strict=True))
+        return dict(zip(paths, [*weights[0], *weights[1]], strict=True))
+
+    def _input(self, inputs: Sequence[Tensor], keys: Tensor, training: bool) -> Tensor:
         x = ops.cast(inputs[0], "int32" if self.lengths else "float32")
         if training and self._augmentation:
             change = partial(augment, salt=randomness.key("augment"), **self._augmentation)
             x = self._computing.engine.fused(change)(x, keys)
+        return x
 
+    def _draws(self, keys: Tensor, made: Counter[str] | None = None) -> Draws:
+        return Draws(keys, by_place=bool(self.lengths), made=made)
+
+    def _run(
+        self,
+        nodes: list[Node],
+        known: Mapping[str, Any],
+        given: Mapping[str, Tensor],
+        draws: Draws,
+        batch: int | None = None,
+    ) -> dict[str, Any]:
         def state(path: str) -> Any:
             return given[path] if path in given else self._file.tensors[path]
 
-        return interpreter.run(
-            graph.nodes,
-            {graph.input: x},
-            state,
-            partial(self._call, Draws(keys, by_place=bool(self.lengths))),
+        return interpreter.run(nodes, known, state, partial(self._call, draws), batch)
+
+    def _by_block(
+        self,
+        nodes: list[Node],
+        known: dict[str, Tensor],
+        results: list[str],
+        given: Mapping[str, Tensor],
+        keys: Tensor,
+        recompute: bool,
+    ) -> dict[str, Any]:
+        ((name, x),), made = known.items(), {0: Counter[str]()}
+        parts = blocks.cut(nodes, name, given)
+
+        def interpret(at: int, inputs: Any, weights: Any, keys: Tensor) -> dict[str, Any]:
+            made[at + 1] = made[at].copy()  # a block draws the same whenever it runs
+            return self._run(
+                parts[at], inputs, weights, self._draws(keys, made[at + 1]), x.shape[0]
+            )
+
+        values = blocks.run(
+            self._computing.engine, parts, known, results, given, keys, interpret, recompute
         )
+        unchanged = [node for node in nodes if node.op == "state" and node.name in results]
+        return values | self._run(unchanged, known, given, self._draws(keys))
+
+    def _logits(
+        self, head: list[Node], name: str, features: Tensor, given: Mapping[str, Tensor]
+    ) -> Logits:
+        paths = [node.args[0] for node in head if node.op == "state" and node.args[0] in given]
+
+        def of(weights: list[Tensor], x: Tensor) -> Tensor:
+            nodes, ours = (
+                blocks.for_places(head, x.shape[1]),
+                dict(zip(paths, weights, strict=True)),
+            )
+            return plain(self._run(nodes, {name: x}, ours, self._draws(None))[head[-1].name])
+
+        weights, vocabulary = [given[path] for path in paths], (head[-1].shape or [])[-1]
+        return Logits(self._computing.engine, of, weights, features, vocabulary)
 
     def _call(self, draws: Draws, node: Node, args: list[Any], named: dict[str, Any]) -> Any:
         if self._computing.precision != "float32" and self._is_product(node, args):
@@ -163,7 +221,8 @@ class GraphModel:
         self, weights: Weights, inputs: Sequence[Tensor], keys: Tensor, training: bool
     ) -> list[tuple[str, Tensor]]:
         graph = self._graph(inputs, training)
-        values = self._values(graph, weights, inputs, keys, training)
+        known = {graph.input: self._input(inputs, keys, training)}
+        values = self._run(graph.nodes, known, self._by_path(weights), self._draws(keys))
         nodes = [
             node
             for node in graph.nodes
@@ -192,18 +251,19 @@ class GraphModel:
 
     def save(self, weights: Mapping[str, NDArray[Any]], path: Path) -> None:
         """`weights` may have more than its variables, such as adapters. They are kept too."""
-        tensors = {
-            name: self._file.tensors[name] for name in self._file.paths if name not in weights
-        }
+        names = [*(name for name in self._file.paths if name not in weights), *weights]
+        tensors = LazyArrays(names, lambda x: (weights if x in weights else self._file.tensors)[x])
         with atomic(path.with_suffix(".npz")) as draft:
-            stored.write(draft, self._file.description, tensors | dict(weights))
+            stored.write(draft, self._file.description, tensors)
 
 
 def _flops(
-    graph: Graph, values: Mapping[str, Any], trainable: set[str], transposed: set[str]
+    graph: Graph, input_shape: Sequence[int], trainable: set[str], transposed: set[str]
 ) -> int:
     """Of one example, counted as for a Keras model: the products with weights."""
     total, learning = 0, set[str]()
+    shapes = {n.name: interpreter.resolved(n.shape, {}, 1) for n in graph.nodes}
+    shapes[graph.input] = [1, *input_shape]
     turned = {n.name for n in graph.nodes if n.op == "state" and n.args[0] in transposed}
     for node in graph.nodes:
         sources = list(interpreter.sources(node))
@@ -212,11 +272,11 @@ def _flops(
         if node.op in (_CONVOLUTION, "linear.default"):
             x, weight = sources[:2]
             is_transposed = node.op == _CONVOLUTION and node.args[6]
-            each = math.prod(values[weight].shape[1:])
+            each = math.prod(shapes[weight][1:])
             passes = 1 + (weight in learning) + (x in learning)
-            total += 2 * passes * each * math.prod(values[x if is_transposed else node.name].shape)
+            total += 2 * passes * each * math.prod(shapes[x if is_transposed else node.name])
         elif node.op in ("mm.default", "addmm.default") and sources[-1] in turned:
             x, weight = sources[-2:]
             passes = 1 + (weight in learning) + (x in learning)
-            total += 2 * passes * values[x].shape[0] * math.prod(values[weight].shape)
-    return int(total // values[graph.input].shape[0])
+            total += 2 * passes * shapes[x][0] * math.prod(shapes[weight])
+    return int(total)

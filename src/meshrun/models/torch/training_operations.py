@@ -54,9 +54,15 @@ def example_shape(node: Node, shape: Sequence[int], batch: int) -> list[int]:
 class Draws:
     """One forward pass's random numbers, from each example's key."""
 
-    def __init__(self, keys: Tensor, by_place: bool = False) -> None:
-        """With `by_place`, a text gets the same numbers however far it is padded."""
-        self._keys, self._by_place, self._made = keys, by_place, Counter[str]()
+    def __init__(
+        self, keys: Tensor, by_place: bool = False, made: Counter[str] | None = None
+    ) -> None:
+        """With `by_place`, a text gets the same numbers however far it is padded.
+
+        `made` counts each module's draws so far.
+        """
+        self._keys, self._by_place = keys, by_place
+        self._made = Counter[str]() if made is None else made
 
     def __call__(self, node: Node, args: list[Any], named: dict[str, Any]) -> Any:
         args = plain(args)

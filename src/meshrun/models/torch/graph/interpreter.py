@@ -133,9 +133,13 @@ def run(
     given: Mapping[str, Tensor],
     state: Callable[[str], Any],
     call: Call = execute,
+    batch: int | None = None,
 ) -> dict[str, Any]:
-    """Every node's value, which may be `Permuted`. `given` has those that no node computes."""
-    values, batch = dict(given), next(iter(given.values())).shape[0]
+    """Every node's value, which may be `Permuted`. `given` has those that no node computes.
+
+    The size of the `batch` is by default that of the first of them.
+    """
+    values, batch = dict(given), batch or next(iter(given.values())).shape[0]
     for node in nodes:
         args = resolved(node.args, values, batch)
         if node.op == "state":

@@ -1,6 +1,7 @@
 """A traced module in a file: an .npz archive of its tensors, and of a description in JSON."""
 
 import json
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,8 @@ class ModuleFile:
 
 def write(path: Path, description: Mapping[str, Any], tensors: Mapping[str, NDArray[Any]]) -> None:
     text = json.dumps({**description, "version": FORMAT if "text" in description else 1}).encode()
-    arrays: dict[str, Any] = {_DESCRIPTION: np.frombuffer(text, np.uint8), **tensors}
-    with path.open("wb") as stream:
-        np.savez(stream, allow_pickle=False, **arrays)
+    with zipfile.ZipFile(path, "w") as archive:  # np.savez would hold all tensors at once
+        for name in (_DESCRIPTION, *tensors):
+            array = np.frombuffer(text, np.uint8) if name == _DESCRIPTION else tensors[name]
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
+                np.lib.format.write_array(stream, np.asarray(array), allow_pickle=False)

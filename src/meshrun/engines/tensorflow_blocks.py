@@ -1,0 +1,34 @@
+"""Recompute a block in the backward pass."""
+
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import record
+
+from meshrun.models.interface import Block, Tensor
+
+
+def recomputed(function: Block, weights: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+    def flat(tensors: list[Tensor]) -> list[Tensor]:
+        return function(tensors[: len(weights)], tensors[len(weights) :])
+
+    arguments = list(map(tf.convert_to_tensor, [*weights, *inputs]))
+
+    def backward(*upstream: Any) -> list[Any]:
+        given = {at: tf.convert_to_tensor(x) for at, x in enumerate(upstream) if x is not None}
+        with tf.control_dependencies(list(given.values())):  # or it would run at the step's start
+            again = [tf.identity(x) for x in arguments]
+        learning = [x for x in again if x.dtype.is_floating]
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(learning)
+            outputs = flat(again)
+        places = [at for at in given if outputs[at].dtype.is_floating]
+        found = iter(
+            tape.gradient([outputs[at] for at in places], learning, [given[at] for at in places])
+        )
+        return [next(found) if x.dtype.is_floating else None for x in again]
+
+    with record.stop_recording():
+        results = list(tf.identity_n(flat(arguments)))  # none is there before all are
+    record.record_operation("Recomputed", results, arguments, backward)
+    return results

@@ -1,0 +1,71 @@
+"""Reorder a traced step, so that one layer's weights and gradients are whole at a time."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from typing import Any
+
+from meshrun.engines.torch_collectives import GATHER, SCATTER
+
+Node = Any
+
+
+def gather_on_use(graph: Any, state: int, changed: Collection[Node]) -> None:
+    """The first `state` inputs are no part of the batch. `changed` are nodes written in place."""
+    of_batch = set(graph.find_nodes(op="placeholder")[state:]) | set(changed)
+    for node in graph.nodes:
+        if node.op == "output" or of_batch.intersection(node.all_input_nodes):
+            of_batch.add(node)
+    _reduce_early(graph, of_batch)
+    _gather_late(graph, of_batch)
+
+
+def _reduce_early(graph: Any, of_batch: set[Node]) -> None:
+    """Autograd leaves the weights' own operations to the end, and keeps each gradient till then."""
+    follows, placed = defaultdict[Node, list[Node]](list), dict[Node, None]()
+    for scatter in graph.find_nodes(op="call_function", target=SCATTER):
+        node = scatter
+        while len(sources := [x for x in node.all_input_nodes if x in of_batch]) == 1:
+            (node,) = sources
+        follows[node].append(scatter)
+
+    def place(node: Node) -> None:
+        if node not in placed:
+            for source in node.all_input_nodes:
+                place(source)
+            placed[node] = None
+
+    output = graph.output_node()
+    for node in [x for x in graph.nodes if x is not output]:
+        for each in (node, *follows[node] * (node.op != "placeholder")):
+            place(each)
+    for node in placed:
+        output.prepend(node)
+
+
+def _gather_late(graph: Any, of_batch: set[Node]) -> None:
+    """What depends on matrices alone, such as a cast or a merged adapter, is computed for each use.
+
+    Uses share it only where no other matrix is gathered between them.
+    """
+    gathers: dict[Node, frozenset[Node]] = {}  # on which each such node depends
+    for node in (x for x in graph.nodes if x not in of_batch):
+        if node.target is GATHER and node.meta["val"].ndim > 1:
+            gathers[node] = frozenset([node])
+        elif found := [gathers[x] for x in node.all_input_nodes if x in gathers]:
+            gathers[node] = frozenset().union(*found)
+    copies: dict[Node, Node] = {}
+
+    def copied(node: Node) -> Node:
+        if node in gathers and node not in copies:
+            copies[node] = graph.node_copy(node, copied)
+        return copies.get(node, node)
+
+    for node in [x for x in graph.nodes if x in of_batch]:
+        read = [x for x in node.all_input_nodes if x in gathers]
+        if not all(gathers[x] <= copies.keys() for x in read):
+            copies.clear()
+        for source in read:
+            with graph.inserting_before(node):
+                node.replace_input_with(source, copied(source))
+    for node in reversed(gathers):
+        graph.erase_node(node)
