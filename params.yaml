@@ -11,7 +11,9 @@ datasets:
   mnist-80-20: {source: mnist, validation: 0.2}
   mnist-5k: {source: mnist-5k}
   synthetic: {source: synthetic}
-  shakespeare: {source: shakespeare}
+  # Validation is taken from the end of the first nine tenths, where the last tenth's first play
+  # begins. It is kept small, so that a model has seen the text that published recipes train on.
+  shakespeare: {source: shakespeare, validation: 0.002}
   tickets:
     source: text
     path: {train: tickets/train.csv, test: tickets/test.csv}

@@ -27,8 +27,9 @@ from meshrun.config.section import (
     validate,
 )
 from meshrun.config.slurm import Slurm
-from meshrun.errors import unknown
+from meshrun.errors import InputError, unknown
 from meshrun.privacy import has_credential
+from meshrun.progress import parse_size
 
 AUTO = "auto"
 MAX_DEVICES = 4096
@@ -100,7 +101,8 @@ class Experiment(Section):
     slurm: Slurm | None = None
     mesh: dict[str, Integer]
     batch_axes: list[str] = ["data"]
-    sharding: list[Rule] | Literal["fsdp"] = []
+    sharding: list[Rule] | Literal["fsdp", "auto"] = []
+    device_memory: str | None = unrecorded(None)
     precision: Literal["float32", "bfloat16"] = "float32"
     matmul_precision: Literal["default", "highest"] = "default"
     rewrites: bool = True
@@ -193,11 +195,23 @@ class Experiment(Section):
             raise ValueError(f"should be auto or a whole number from 1 to {MAX_DEVICES}")
         return count
 
+    @property
+    def device_bytes(self) -> int | None:
+        return parse_size(self.device_memory, "device_memory") if self.device_memory else None
+
+    @field_validator("device_memory", mode="before")
+    @classmethod
+    def _a_size(cls, text: object) -> object:
+        try:
+            return None if text is None else parse_size(str(text), "") and text
+        except InputError:
+            raise ValueError("should be a size, such as 16GB or 95GiB") from None
+
     @field_validator("sharding", mode="before")
     @classmethod
     def _rules_or_fsdp(cls, sharding: object) -> object:
-        if sharding not in (None, "fsdp") and not isinstance(sharding, list):
-            raise ValueError("should be a list of {match, spec} rules, or the word fsdp")
+        if sharding not in (None, "fsdp", AUTO) and not isinstance(sharding, list):
+            raise ValueError("should be a list of {match, spec} rules, or the word fsdp or auto")
         return sharding or []
 
     @field_validator("mesh")

@@ -21,12 +21,27 @@ class Need:
 
 
 @dataclass(frozen=True)
+class MemoryCosts:
+    """What an engine holds, as `make bench-memory` found it on a CPU."""
+
+    runtime: int  # bytes of a process that trains a tiny model
+    an_operation: int  # bytes that tracing and compiling leave for each of a model's
+    saved: float  # copies of what the backward pass needs
+    scores: float  # copies of attention's scores
+    in_use: float  # temporary copies of the largest tensor
+    logits: int  # copies of those that are computed at once
+    reused: float  # the share of freed activations that gradients then take
+    states: int = 1  # copies of the weights and the optimizer's slots
+
+
+@dataclass(frozen=True)
 class EngineInfo:
     module: str
     keras_backend: str  # also the framework's own module
     needs: Need
     # For each kind of accelerator: what drives it, or why nothing can.
     drivers: Mapping[str, Need | str]
+    memory: MemoryCosts
     beside: tuple[str, ...] = ()  # dependencies that its package does not declare
     shards_weights: bool = True
     only_fsdp: bool = False  # FSDP is its only way to shard weights
@@ -51,6 +66,7 @@ ENGINES = {
             ),
             "tpu": Need(("libtpu", "libtpu-nightly"), ("jax[tpu]>=0.10.2,<0.11",), "tpu"),
         },
+        memory=MemoryCosts(330 << 20, 500 << 10, 1, 2, 4, 3, 0),
     ),
     "tensorflow": EngineInfo(
         module="meshrun.engines.tensorflow",
@@ -70,6 +86,7 @@ ENGINES = {
             # There is no later build for TPUs. The engine runs on this version too.
             "tpu": Need(("tensorflow-tpu",), ("tensorflow-tpu==2.20.*",), replaces_engine=True),
         },
+        memory=MemoryCosts(400 << 20, 500 << 10, 1, 2, 4, 3, 0),
         shards_weights=False,
         spreads_over_cores=True,
         one_process_on={"tpu": "its TPUStrategy drives a pod from one process"},
@@ -89,6 +106,7 @@ ENGINES = {
             ),
             "tpu": "it has no TPU back end, and torch_xla has",
         },
+        memory=MemoryCosts(400 << 20, 200 << 10, 1, 0, 4, 3, 0),
         only_fsdp=True,
         spreads_over_cores=True,
         environment={"KERAS_TORCH_DEVICE": "cpu"},
@@ -101,6 +119,7 @@ ENGINES = {
             "gpu": "it has no CUDA back end",
             "tpu": Need(("libtpu", "libtpu-nightly"), ("torch-xla[tpu]>=2.9,<2.10",), "torch-tpu"),
         },
+        memory=MemoryCosts(600 << 20, 500 << 10, 1, 2, 4, 3, 0, states=2),
         beside=("torch",),
         leaves_devices_out=False,
         one_process_on={"cpu": "its all-reduce across CPU hosts returns its input unchanged"},

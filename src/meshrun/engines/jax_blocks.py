@@ -14,7 +14,7 @@ from meshrun.sharding.plan import GATHERED_AT_ONCE, axes_of
 _PRODUCTS = jax.checkpoint_policies.dots_saveable  # with convolutions
 
 
-def needs_gathering(weights: Sequence[Array], batch_axes: Sequence[str]) -> bool:
+def needs_gathering(weights: Sequence[Any], batch_axes: Sequence[str]) -> bool:
     """Whether many bytes are split, and only along axes that split the batch too, as under fsdp."""
     split = [x for x in weights if not x.is_fully_replicated]
     axes = set(chain.from_iterable(axes_of(entry) for x in split for entry in x.sharding.spec))
@@ -47,5 +47,7 @@ def summed(function: Block, weights: list[Array], parts: list[Array]) -> Array:
     def of_part(inputs: list[Array]) -> Array:
         return function(weights, inputs)[0]
 
-    each = lax.map(jax.checkpoint(of_part, prevent_cse=False), [x.swapaxes(0, 1) for x in parts])
-    return jnp.sum(each, axis=0)
+    each: Array = lax.map(
+        jax.checkpoint(of_part, prevent_cse=False), [x.swapaxes(0, 1) for x in parts]
+    )
+    return each.sum(axis=0)

@@ -4,19 +4,38 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
+import torch
+
 from meshrun.engines.torch_collectives import GATHER, SCATTER
 
 Node = Any
+_ADD = torch.ops.aten.add.Tensor
 
 
 def gather_on_use(graph: Any, state: int, changed: Collection[Node]) -> None:
     """The first `state` inputs are no part of the batch. `changed` are nodes written in place."""
+    _reduce_apart(graph)
     of_batch = set(graph.find_nodes(op="placeholder")[state:]) | set(changed)
     for node in graph.nodes:
         if node.op == "output" or of_batch.intersection(node.all_input_nodes):
             of_batch.add(node)
     _reduce_early(graph, of_batch)
     _gather_late(graph, of_batch)
+
+
+def _reduce_apart(graph: Any) -> None:
+    """A tied embedding's gradient as the head would stay whole until the backward pass's end."""
+    for scatter in graph.find_nodes(op="call_function", target=SCATTER):
+        total, *others = scatter.args
+        terms, shape = total.all_input_nodes, total.meta["val"].shape
+        is_sum = total.target is _ADD and not total.kwargs and len(total.users) == 1
+        if is_sum and len(shape) > 1 and [x.meta["val"].shape for x in terms] == [shape] * 2:
+            with graph.inserting_before(scatter):
+                parts = [graph.call_function(SCATTER, (term, *others)) for term in terms]
+            for part in parts:
+                part.meta = scatter.meta
+            scatter.target, scatter.args = _ADD, tuple(parts)
+            graph.erase_node(total)
 
 
 def _reduce_early(graph: Any, of_batch: set[Node]) -> None:

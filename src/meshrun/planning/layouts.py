@@ -142,8 +142,8 @@ def _layouts(job: Job, accelerator: str, available: int) -> list[Layout]:
 def _check_layout(job: Job, layout: Layout) -> None:
     """Raise the errors that do not depend on the machine."""
     config = job.config
-    if rules.splits_weights(config.sharding, layout):
-        _check_sharding(config, layout)
+    if config.sharding != "auto" and rules.splits_weights(config.sharding, layout):
+        check_sharding(config, layout)
     if not job.dataset.profile or job.profile.examples is None:
         return
     examples = job.profile.examples * config.repeat
@@ -160,7 +160,7 @@ def _check_layout(job: Job, layout: Layout) -> None:
         )
 
 
-def _check_sharding(config: Experiment, layout: Layout) -> None:
+def check_sharding(config: Experiment, layout: Layout) -> None:
     engine = ENGINES[config.engine]
     able = [name for name, each in ENGINES.items() if each.shards_weights and not each.only_fsdp]
     remedy = f"Set engine={able[0]}, or replicate the weights with 'sharding=[]'."

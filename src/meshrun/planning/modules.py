@@ -1,6 +1,7 @@
 """Have a PyTorch model traced, in a process of its own, and keep the result."""
 
 import json
+import math
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -31,6 +32,17 @@ _WORKER = {
 
 def traced_module(job: Job) -> Path | None:
     """The file with the model's graphs and initial values. None for a Keras model."""
+    return file if isinstance(file := _built(job, None), Path) else None
+
+
+def described_module(job: Job, most_loaded: int | None) -> dict[str, Any] | None:
+    """Its file's description. A library's model with more than `most_loaded` bytes that has no
+    file yet gives an outline instead, for which no weights are fetched or made."""
+    found = _built(job, most_loaded if job.config.model["name"] in models.LIBRARIES else None)
+    return description_of(found) if isinstance(found, Path) else found
+
+
+def _built(job: Job, most_loaded: int | None) -> Path | dict[str, Any] | None:
     model, own = job.config.model, code.code_of(job.config.model["name"], job.workspace.root)
     used = code.libraries(own) if own else {model["name"]}
     if not used & _IN_PYTORCH:
@@ -59,27 +71,40 @@ def traced_module(job: Job) -> Path | None:
         "cache": str(job.workspace.state("modules")),
         "code": json_sha256([code.digests(own), versions, models_digest(), folder_digest(job)]),
     }
-    return _traced(json.dumps(request), environment.python, job.workspace.root)
+    return _traced(json.dumps(request), environment.python, job.workspace.root, most_loaded)
 
 
 @cache
-def _traced(request: str, python: str, root: Path) -> Path | None:
+def _traced(
+    request: str, python: str, root: Path, most_loaded: int | None
+) -> Path | dict[str, Any] | None:
     """A user's builder runs once a command, since it may read any file."""
     arguments = json.loads(request)
     folder, is_own = Path(arguments["cache"]), code.is_own(arguments["model"]["name"])
     index = folder / f"{json_sha256(arguments | {'cache': None})[:32]}.json"
-    known = None if is_own else read_cached_json(index, _FORMAT)
-    if not (known and is_whole(folder / known["file"])):
+    known = {} if is_own else read_cached_json(index, _FORMAT) or {}
+    if not ("file" in known and is_whole(folder / known["file"])):
+        outline = known.get("outline") if most_loaded is not None else None
+        if outline and _bytes_in(outline) >= (most_loaded or 0):
+            return dict(outline)
         log.info("Building the model in PyTorch, and tracing it unless that has been done.")
         spec = WorkerSpec("torch", "cpu", python, root, root, env=_WORKER)
-        if not (name := run_worker("trace", arguments, spec)):
+        if not (known := run_worker("trace", arguments | {"most_loaded": most_loaded}, spec)):
             return None
-        known = {"version": _FORMAT, "file": name}
         if not is_own:
-            write_cached_json(index, known)
-    for warning in description_of(file := folder / known["file"])["warnings"]:
+            write_cached_json(index, {"version": _FORMAT, **known})
+    return dict(known["outline"]) if "outline" in known else _warned_of(folder / known["file"])
+
+
+def _bytes_in(outline: dict[str, Any]) -> int:
+    return sum(math.prod(each["shape"]) * each["itemsize"] for each in outline["variables"])
+
+
+@cache
+def _warned_of(file: Path) -> Path:
+    for warning in description_of(file)["warnings"]:
         log.warning("%s", warning)
-    return Path(file)
+    return file
 
 
 @cache

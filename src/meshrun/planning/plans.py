@@ -1,7 +1,6 @@
 """Resolve an experiment's plan. It allocates nothing."""
 
 from contextlib import suppress
-from dataclasses import replace
 from typing import NamedTuple
 
 from meshrun.config.experiment import AUTO
@@ -11,6 +10,7 @@ from meshrun.formats.prepared import PreparedData
 from meshrun.hardware.machine import Hardware
 from meshrun.models.freezing import matching
 from meshrun.planning import warnings
+from meshrun.planning.fitting import Fitting
 from meshrun.planning.job import Job
 from meshrun.planning.layouts import (
     as_the_workers_see,
@@ -18,12 +18,13 @@ from meshrun.planning.layouts import (
     fitting_layouts,
     with_an_engine,
 )
-from meshrun.planning.shapes import shapes
+from meshrun.planning.shapes import Shapes, shapes
 from meshrun.planning.tuned import if_tuned
 from meshrun.progress import log
-from meshrun.sharding import rules
 from meshrun.sharding.plan import Layout, Plan
 from meshrun.versioning.datasets import prepare, quick_profile
+
+_MOST_LOADED = 1 << 30  # bytes of a model's weights, before it is known to fit
 
 
 class PlannedJob(NamedTuple):
@@ -37,8 +38,21 @@ class PlannedJob(NamedTuple):
 def plan_job(job: Job, hardware: Hardware) -> PlannedJob:
     """The plan that trains here."""
     job = with_an_engine(job, hardware)
-    plan = _resolve(job, fitting_layouts(job, hardware))
-    return PlannedJob(job, as_the_workers_see(job, hardware), plan)
+    layouts, hardware = fitting_layouts(job, hardware), as_the_workers_see(job, hardware)
+    with job.blame():
+        model = shapes(job, _MOST_LOADED)
+    if model.is_outline:  # its weights are fetched only for a plan that fits
+        Fitting(hardware, model).check(*_resolve(job, hardware, layouts, model))
+        with job.blame():
+            model = shapes(job)
+    job, plan = _resolve(job, hardware, layouts, model)
+    return PlannedJob(job, hardware, plan)
+
+
+def too_large(planned: PlannedJob, memory: int | None = None) -> str | None:
+    """A warning, if the plan needs more than `memory` bytes a device, or than a device has."""
+    job, hardware, plan = planned
+    return Fitting(hardware, shapes(job), memory).too_large(job, plan)
 
 
 def with_profile(job: Job) -> tuple[Job, PreparedData | None]:
@@ -48,10 +62,15 @@ def with_profile(job: Job) -> tuple[Job, PreparedData | None]:
     return job.knowing(Profile.of(data := prepare(job.dataset))), data
 
 
-def log_warnings(planned: PlannedJob) -> None:
-    found = warnings.uncached(planned.job) + warnings.listening(planned.job)
-    if planned.job.config.launcher != "slurm":  # whose nodes are unknown
-        found += warnings.idle(*planned) + warnings.memory(*planned)
+def check_and_warn(planned: PlannedJob) -> None:
+    """Refuse a plan that cannot fit, and warn of one that is probably not what is meant."""
+    job, hardware, plan = planned
+    Fitting(hardware, shapes(job)).check(job, plan)
+    if plan.reason:
+        log.info("%s", plan.reason)
+    found = warnings.uncached(job) + warnings.listening(job)
+    if job.config.launcher != "slurm":  # whose nodes are unknown
+        found += [*warnings.idle(*planned), *filter(None, [too_large(planned)])]
     for warning in found:
         log.warning("%s", warning)
 
@@ -65,7 +84,10 @@ def preview(job: Job, hardware: Hardware, memory: int | None = None) -> tuple[Pl
     with suppress(InputError):  # it may be for another machine
         asked = if_tuned(job, hardware)
     job = with_an_engine(asked, hardware)
-    resolved = _resolve(job, asked_layouts(job, hardware))
+    layouts = asked_layouts(job, hardware)
+    with job.blame():
+        model = shapes(job, most_loaded=0)
+    job, resolved = _resolve(job, hardware, layouts, model, memory)
     try:
         fitting_layouts(job, hardware)
     except InputError as error:
@@ -77,15 +99,16 @@ def preview(job: Job, hardware: Hardware, memory: int | None = None) -> tuple[Pl
             f"engine: auto has not chosen yet, so this is the plan for {job.config.engine}. "
             "`meshrun tune` chooses, as does the first run."
         )
-    return resolved, found + warnings.memory(job, hardware, resolved, memory)
+    warning = Fitting(hardware, model, memory).too_large(job, resolved)
+    return resolved, [*found, warning] if warning else found
 
 
-def _resolve(job: Job, layouts: list[Layout]) -> Plan:
+def _resolve(
+    job: Job, hardware: Hardware, layouts: list[Layout], model: Shapes, memory: int | None = None
+) -> tuple[Job, Plan]:
     config = job.config
     with job.blame():
-        variables = shapes(job).variables
-        trainable = [variable.path for variable in variables if variable.trainable]
+        trainable = [variable.path for variable in model.variables if variable.trainable]
         for at, rule in enumerate(config.optimizer.learning_rate_factors):
             matching(f"optimizer.learning_rate_factors.{at}.match", rule.match, trainable)
-        plan = rules.resolve(layouts, config.sharding, variables, config.optimizer.slots)
-    return replace(plan, averaged=bool(config.average))
+        return Fitting(hardware, model, memory).resolved(job, layouts)

@@ -16,9 +16,10 @@ from meshrun.errors import InputError
 from meshrun.files import json_sha256
 from meshrun.launch.local import WorkerSpec, run_worker
 from meshrun.models import code, freezing
+from meshrun.models.footprint import Footprint
 from meshrun.planning.detection import installed_version
 from meshrun.planning.job import Job
-from meshrun.planning.modules import description_of, models_digest, traced_module
+from meshrun.planning.modules import described_module, models_digest
 from meshrun.sharding.plan import Variable
 
 _FORMAT = 1
@@ -26,18 +27,21 @@ _FORMAT = 1
 
 class Shapes(NamedTuple):
     variables: list[Variable]
-    activation_bytes: int  # a lower bound on what one example keeps for the backward pass
+    footprint: Footprint
+    is_outline: bool = False  # the weights may yet show that some layers are new, and so train
 
 
-def shapes(job: Job) -> Shapes:
-    if file := traced_module(job):
-        return _of_module(description_of(file), job.config.engine)
+def shapes(job: Job, most_loaded: int | None = None) -> Shapes:
+    """No weights of timm or transformers are loaded if they have over `most_loaded` bytes."""
+    if module := described_module(job, most_loaded):
+        return _of_module(module, job.config.engine)
     request = job.model_request()
     if own := code.digests(code.code_of(job.config.model["name"], job.workspace.root)):
         answer = _of_own_model(json.dumps([request, own]), job.workspace.root, *keras_workers(job))
     else:
         answer = _of_built_in(request, job.workspace)
-    return Shapes([Variable(**each) for each in answer["variables"]], answer["activation_bytes"])
+    variables = [Variable(**each) for each in answer["variables"]]
+    return Shapes(variables, Footprint.from_json(answer["footprint"]))
 
 
 def _of_module(module: Mapping[str, Any], engine: str) -> Shapes:
@@ -47,7 +51,8 @@ def _of_module(module: Mapping[str, Any], engine: str) -> Shapes:
             "The engine torch can run it: set engine=torch."
         )
     variables = freezing.with_adapters(module["variables"], module["adapted"], module["lora"], 0)
-    return Shapes([Variable(**each) for each in variables], module["activation_bytes"])
+    footprint = Footprint.from_json(module["footprint"])
+    return Shapes([Variable(**each) for each in variables], footprint, "graphs" not in module)
 
 
 def _of_built_in(request: dict[str, Any], workspace: Workspace) -> Any:

@@ -1,15 +1,9 @@
 """Warnings about a plan that is valid, but probably not what the user intended."""
 
-import math
-
 from meshrun.engines import ENGINES
 from meshrun.hardware.machine import Hardware
 from meshrun.planning.job import Job
-from meshrun.planning.shapes import shapes
-from meshrun.progress import size
 from meshrun.sharding.plan import Plan
-
-_ASSUMED_BYTES = 16 * 2**30  # a TPU v5e's, or a T4's
 
 
 def idle(job: Job, hardware: Hardware, plan: Plan) -> list[str]:
@@ -48,40 +42,3 @@ def listening(job: Job) -> list[str]:
         "and it has no switch for that. Use a firewall, or a network namespace."
     )
     return [warning] * (job.config.processes > 1 and ENGINES[job.config.engine].listens_everywhere)
-
-
-def memory(job: Job, hardware: Hardware, plan: Plan, given: int | None = None) -> list[str]:
-    """Warn if the plan needs more than `given` bytes per device, or than the devices have."""
-    gradients = sum(math.prod(v.shard_shape) * v.itemsize for v in plan.variables if v.trainable)
-    by_length = job.text and len(job.text.task.lengths) > 1 and plan.accelerator == "cpu"
-    gradients *= 2 if plan.accumulate > 1 or by_length else 1  # with their sums
-    example = shapes(job).activation_bytes + math.prod(job.profile.input_shape)
-    batch = example * plan.batch_at_once // plan.ways(plan.batch_axes)
-    needed = plan.bytes_per_device + gradients + batch
-
-    known = [d.memory_bytes for d in hardware.of_kind(plan.accelerator) if d.memory_bytes]
-    if given or (known and plan.accelerator != "cpu"):
-        room = given or min(known)
-        against = f"a device has {size(room)}"
-    elif known:
-        here = plan.devices // (plan.processes if job.config.launcher == "join" else 1)
-        room = known[0] // here
-        shared = f", or {size(room)} for each of {here} virtual devices" * (here > 1)
-        against = f"this machine has {size(known[0])}{shared}"
-    else:
-        room = _ASSUMED_BYTES
-        against = (
-            f"a device is taken to have {size(room)} (`meshrun plan --device-memory` sets that)"
-        )
-    if needed <= room:
-        return []
-    remedy = (
-        "Lower the batch, or raise accumulate."
-        if batch > needed / 2
-        else "Split the weights over more devices."
-    )
-    return [
-        f"This plan will not fit. A device needs at least {size(needed)} "
-        f"({size(plan.bytes_per_device)} of state, {size(gradients)} of gradients and "
-        f"{size(batch)} for its examples), and {against}. {remedy}"
-    ]

@@ -33,6 +33,8 @@ def describe_run(planned: PlannedJob, data: PreparedData, tags: Mapping[str, str
         "batch_size_per_device": plan.batch_size // plan.ways(plan.batch_axes),
         "schedule": config.schedule.on(replicas(config, plan)).model_dump(),
     }
+    if config.sharding == "auto":
+        resolved["sharding"] = [] if all(v.replicated for v in plan.variables) else "fsdp"
     stem = f"{job.name}-on-{job.dataset.name}" if "dataset" in job.overrides else job.name
     record = describe_origin(job, stem, hardware, tags)
     versions = {name: each for name, each in job.environment().versions.items() if name != "pip"}

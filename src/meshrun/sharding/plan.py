@@ -79,6 +79,9 @@ class Plan(Layout):
     variables: list[PlacedVariable]
     optimizer_slots: int  # arrays kept for each trainable variable, sharded as it is
     averaged: bool = False  # an average of the weights is kept too
+    # The bytes of weights, optimizer, gradients, activations and runtime at a device's fullest.
+    memory: dict[str, int] = field(default_factory=dict, compare=False)
+    reason: str | None = field(default=None, compare=False)  # for what `sharding: auto` chose
 
     def bytes_of(self, variable: PlacedVariable) -> int:
         copies = 1 + self.optimizer_slots * variable.trainable
@@ -89,8 +92,18 @@ class Plan(Layout):
     def bytes_per_device(self) -> int:
         return sum(map(self.bytes_of, self.variables))
 
+    @property
+    def peak_bytes_per_device(self) -> int:
+        """An estimate. It is 0 in the plan of an earlier release's run."""
+        return sum(self.memory.values())
+
+    def memory_summary(self) -> str:
+        parts = ", ".join(f"{name} {size(count)}" for name, count in self.memory.items())
+        return f"about {size(self.peak_bytes_per_device)} ({parts})"
+
     def to_json(self) -> dict[str, Any]:
         derived = {"devices": self.devices, "bytes_per_device": self.bytes_per_device}
+        derived["peak_bytes_per_device"] = self.peak_bytes_per_device
         return {"version": FORMAT, **derived, **asdict(self)}
 
     @classmethod
@@ -120,7 +133,9 @@ class Plan(Layout):
             )
             for variable in self.variables
         ]
-        return "\n  ".join([f"Plan: {self.summary()}", *aligned(rows)])
+        table = "\n  ".join([f"Plan: {self.summary()}", *aligned(rows)])
+        peak = self.memory and f"At its fullest, a device holds {self.memory_summary()}."
+        return "\n".join(str(line) for line in (table, peak, self.reason) if line)
 
 
 def format_shape(shape: Sequence[int]) -> str:

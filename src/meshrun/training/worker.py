@@ -144,12 +144,16 @@ def weights(model: str, paths: list[str], output: str) -> None:
     write_npz(Path(output), zip(names, (value for _, value in values), strict=False))
 
 
-def trace(cache: str, **request: Any) -> str | None:
-    """The name of a PyTorch model's file in `cache`."""
+def trace(cache: str, most_loaded: int | None, **request: Any) -> dict[str, Any]:
+    """A PyTorch model's `file` in `cache`; or its `outline`, if it has over `most_loaded` bytes."""
     from meshrun.models.torch.exporting import export
+    from meshrun.models.torch.outline import outline
 
+    given = request["model"], request["shape"], request["classes"], request.get("text")
+    if most_loaded is not None and (found := outline(*given, most_loaded)):
+        return {"outline": found}
     file = export(cache=Path(cache), **request)
-    return file.name if file else None
+    return {"file": file.name} if file else {}
 
 
 def predict(inputs: str, shape: list[int], output: str, model: str, **settings: Any) -> None:

@@ -1,6 +1,5 @@
 """The three ways in which a worker gets a Keras model: to plan it, train it, or run it."""
 
-import math
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -18,6 +17,7 @@ from meshrun.models import code, freezing
 from meshrun.models.interface import Compiler, Model, Trunk, Variable
 from meshrun.models.keras import building, contract, lambdas, running_statistics, trial
 from meshrun.models.keras.derived import derive_state
+from meshrun.models.keras.footprint import footprint
 from meshrun.models.keras.frozen import freeze, trunk_and_head
 from meshrun.models.keras.initial import initial_value
 from meshrun.models.keras.model import KerasModel
@@ -44,18 +44,8 @@ def describe(
         }
         for variable in built.weights
     ]
-    # Other layers may be fused away, but a kernel's output is kept for the backward pass.
-    kept = [
-        output
-        for layer in built._flatten_layers()
-        if any(len(variable.shape) > 1 for variable in layer._trainable_variables)
-        for node in layer._inbound_nodes
-        for output in node.output_tensors
-    ]
-    free = text.context if text else 1
-    values = sum(math.prod(n or free for n in output.shape[1:]) for output in kept)
     planned = freezing.with_adapters(variables, adapted, model.get("lora"), OUTPUT_AXIS)
-    return {"variables": planned, "activation_bytes": 4 * values}
+    return {"variables": planned, "footprint": footprint(built, text, shape[0]).to_json()}
 
 
 def create(

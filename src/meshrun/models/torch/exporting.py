@@ -5,7 +5,6 @@ import math
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from meshrun.errors import InputError, some
+from meshrun.errors import InputError
 from meshrun.files import atomic, json_sha256
 from meshrun.formats.text_task import TextTask
 from meshrun.formats.zipped import is_whole
 from meshrun.models import freezing, own
-from meshrun.models.torch import building, storage, text_trials, tracing
+from meshrun.models.torch import building, storage, text_trials, tracing, trainable
+from meshrun.models.torch.footprint import footprint
 from meshrun.models.torch.graph import stored
 from meshrun.models.torch.graph.interpreter import Node, resolved
 from meshrun.models.torch.lacking import lacking
@@ -49,13 +49,12 @@ def export(
         return None
     if not isinstance(built.module, torch.nn.Module):
         raise InputError(f"model: the builder should return a model; got {built.module!r:.80}.")
-    with _calls(built.module.float()) as called:
+    with trainable.calls(built.module.float()) as called:
         wrapper = (
             text_trials.checked(built, task, classes) if task else _checked(built, shape, classes)
         )
-    last, lengths = called[-1] if called else "", text_trials.lengths(wrapper, task) if task else []
-    predicts_tokens = bool(task and task.is_language_model)
-    resting, adapted, warnings = _freeze(built.module, model, built.head, last, predicts_tokens)
+    lengths = text_trials.lengths(wrapper, task) if task else []
+    resting, adapted, warnings = trainable.freeze(built, model, called, task)
     key = json_sha256([code, list(shape), lengths, _settings(wrapper, resting)])
     file = cache / f"graphs-{key[:32]}.npz"
     if not is_whole(file):
@@ -70,9 +69,7 @@ def export(
     description |= {
         "kind": "module" if built.config is None else model["name"],
         "id": model.get("id") if built.config else None,
-        "adapted": [
-            v["path"] for v in description["variables"] if v["trainable"] and v["path"] in adapted
-        ],
+        **for_planning(description, adapted, task),
         "lora": own.ours(model).get("lora"),
         "config": built.config,
         "preprocessing": {"pad_id": wrapper.pad_id, "attention_mask": wrapper.masks}
@@ -91,17 +88,14 @@ def export(
     return file
 
 
-@contextmanager
-def _calls(module: Any) -> Iterator[list[str]]:
-    """The paths of the layers with parameters, as they are called."""
-    called = list[str]()
-    with ExitStack() as hooks:
-        for path, each in module.named_modules():
-            if path and each._parameters and not each._modules:
-                hooks.enter_context(
-                    each.register_forward_hook(lambda *_, path=path: called.append(path))
-                )
-        yield called
+def for_planning(
+    description: Mapping[str, Any], adapted: Sequence[str], task: TextTask | None
+) -> dict[str, Any]:
+    variables, by_token = description["variables"], bool(task and task.is_language_model)
+    return {
+        "adapted": [v["path"] for v in variables if v["trainable"] and v["path"] in adapted],
+        "footprint": footprint(description["graphs"]["training"], variables, by_token).to_json(),
+    }
 
 
 def _checked(built: building.Built, shape: Sequence[int], classes: int) -> Wrapped:
@@ -117,48 +111,6 @@ def _checked(built: building.Built, shape: Sequence[int], classes: int) -> Wrapp
         )
     wrapper.gives_probabilities = are_probabilities(output)
     return wrapper
-
-
-def _freeze(
-    module: Any, model: Mapping[str, Any], head: Sequence[str], last: str, predicts_tokens: bool
-) -> tuple[set[str], list[str], list[str]]:
-    """Returns the modules that stay in inference mode while the rest trains, the parameters that
-    get an adapter, and warnings."""
-    parameters = dict(module.named_parameters())
-    settings = own.ours(model)
-    ranks = {path: each.ndim for path, each in parameters.items() if each.requires_grad}
-
-    def within(modules: Sequence[str]) -> list[str]:
-        return [path for path in ranks if any(path.startswith(f"{each}.") for each in modules)]
-
-    new, output, warnings = within(head), within([last]), []
-    if not predicts_tokens:
-        new = new or (output if ":" not in model["name"] else [])
-    elif settings.get("lora"):  # its output layer is not new, so the adapters alone train
-        output = []
-    elif settings.get("freeze") is True and last and not new:
-        used = {id(each) for each in module.get_submodule(last).parameters()}
-        if tied := [p for p in ranks if id(parameters[p]) in used and p not in output]:
-            output += tied
-            warnings.append(
-                f"model.freeze: the output layer {last} trains, and with it {some(tied)}, to which "
-                "it is tied. To adapt a language model at little cost, use `lora`."
-            )
-    frozen, adapted = freezing.choose(settings, ranks, new, output)
-    for path in frozen:
-        parameters[path].requires_grad_(False)
-    if not (frozen or model.get("freeze")):
-        return set(), adapted, warnings
-    return (
-        {
-            path
-            for path, each in module.named_modules()
-            if (own_parameters := list(each.parameters()))
-            and not any(parameter.requires_grad for parameter in own_parameters)
-        },
-        adapted,
-        warnings,
-    )
 
 
 def _settings(wrapper: Wrapper, resting: set[str]) -> list[Any]:
@@ -217,9 +169,7 @@ def traced(
 
     wrapper.eval()
     inferring = list(graphs())
-    wrapper.train()
-    for path in resting:
-        wrapper.module.get_submodule(path).eval()
+    trainable.start_training(wrapper, resting)
     pairs = [{"training": a, "inference": b} for a, b in zip(graphs(), inferring, strict=True)]
     learnt, predicted = (
         next(node["shape"][1:] for node in graph["nodes"] if node["name"] == graph["output"])
@@ -266,7 +216,6 @@ def with_text(description: dict[str, Any], task: TextTask, shorter: Any) -> dict
     products = [node for node in nodes.values() if node.op in ("mm.default", "addmm.default")]
     products = [node for node in products if nodes.get(node.args[-1]["node"], node).op == "state"]
     paths = {nodes[node.args[-1]["node"]].args[0] for node in products}
-    kept = 4 * sum(math.prod(resolved(node.shape, {}, 1)) for node in products)
     others = (graph["nodes"] for pair in shorter.values() for graph in pair.values())
     lacks = (lacking([Node(**node) for node in each]) for each in others)
     return description | {
@@ -276,7 +225,6 @@ def with_text(description: dict[str, Any], task: TextTask, shorter: Any) -> dict
             each | {freezing.TRANSPOSED: True} if each["path"] in paths else each
             for each in description["variables"]
         ],
-        "activation_bytes": description["activation_bytes"] + kept,
         "only_in_pytorch": description["only_in_pytorch"] or next(filter(None, lacks), None),
     }
 
@@ -295,19 +243,16 @@ def described(module: Any, graphs: Mapping[str, Any]) -> tuple[dict[str, Any], T
         if is_weight or path in graphs["training"]["updates"]:
             tensors[path] = tensors[path].astype("float32", copy=False)
             # PyTorch's optimizers leave a parameter alone that has no gradient.
-            trainable = tensor.requires_grad and path in used
+            learns = tensor.requires_grad and path in used
             variables.append(
-                {"path": path, "shape": list(tensor.shape), "itemsize": 4, "trainable": trainable}
+                {"path": path, "shape": list(tensor.shape), "itemsize": 4, "trainable": learns}
             )
     if not any(variable["trainable"] for variable in variables):
         raise InputError("model: it has no trainable parameters.")
-    kept = (n for n in nodes["training"] if n.op in ("convolution.default", "linear.default"))
-    lengths = ([n["batch"][0] if isinstance(n, dict) else n for n in k.shape or []] for k in kept)
     types = {name: str(state[path].dtype).removeprefix("torch.") for name, path in names.items()}
     return {
         "graphs": graphs,
         "variables": variables,
         "state_dict": {name: [path, types[name]] for name, path in names.items()},
-        "activation_bytes": 4 * sum(map(math.prod, lengths)),
         "only_in_pytorch": lacking(list(chain(*nodes.values()))),
     }, tensors

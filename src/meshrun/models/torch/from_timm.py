@@ -17,7 +17,7 @@ from timm.models._input import _RESERVED_MODEL_ARG_KEYS, get_model_input_config
 
 from meshrun.errors import InputError, unknown
 from meshrun.models import own
-from meshrun.models.torch import built, hub
+from meshrun.models.torch import built, hub, storage
 from meshrun.models.torch.preprocessing import Preprocessing
 
 # Besides those that say where to load from, these would change what the model returns.
@@ -35,6 +35,7 @@ def build(model: Mapping[str, Any], shape: Sequence[int], classes: int) -> built
     name, settings = model["id"], model.get("config", {})
     for key in sorted(settings.keys() & _NOT_SETTINGS):
         raise InputError(f"model.config.{key}: meshrun decides this. Leave it out.")
+    model = model if storage.has_values.get() else {**model, "weights": "none"}
     source, start = _source(model), torch.get_rng_state()
 
     def create(**size: Any) -> tuple[Any, list[str]]:
@@ -131,7 +132,9 @@ def _create(
             f"{own.one_line(error):.400}{advice * ('state_dict' in str(error))}"
         ) from None
     found = (re.match(r"Missing keys \((.*)\) discovered", each.getMessage()) for each in records)
-    return module, [path for match in found if match for path in match[1].split(", ")]
+    return storage.runnable(module), [
+        path for match in found if match for path in match[1].split(", ")
+    ]
 
 
 @contextmanager

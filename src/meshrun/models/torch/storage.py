@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 
 _LEAST_BYTES, _MOST_IN_MEMORY = 1 << 20, 64 << 20
+has_values = ContextVar("has_values", default=True)
 
 
 @contextmanager
@@ -44,16 +46,21 @@ def without_values() -> Iterator[None]:
     """Parameters have only shapes, and initialising them costs nothing. Buffers are real."""
 
     def on_meta(module: Any, name: str, parameter: Any) -> Any:
-        if is_lazy(parameter) or parameter.is_meta:
+        if is_lazy(parameter) or parameter.is_meta or not any(parameter.stride()):
             return None
         return torch.nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
 
-    with register_module_parameter_registration_hook(on_meta):
-        yield
+    token = has_values.set(False)
+    try:
+        with register_module_parameter_registration_hook(on_meta):
+            yield
+    finally:
+        has_values.reset(token)
 
 
-def fill_with_zeros(module: Any) -> None:
-    """Put its parameters on the CPU, each as a single zero that is repeated."""
-    for parameter in (x for x in module.parameters() if x.is_meta):
-        zeros = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
+def runnable(module: Any) -> Any:
+    """Without values, each of its parameters becomes a single zero that is repeated."""
+    for parameter in (x for x in module.parameters() if x.is_meta and not has_values.get()):
+        zeros = torch.zeros((), dtype=parameter.dtype, device="cpu").expand(parameter.shape)
         torch.utils.swap_tensors(parameter, torch.nn.Parameter(zeros, parameter.requires_grad))
+    return module

@@ -16,7 +16,7 @@ import psutil
 from meshrun.errors import MeshrunError
 from meshrun.formats.events import Timed
 from meshrun.formats.prepared import PreparedData
-from meshrun.planning import warnings
+from meshrun.planning.plans import too_large
 from meshrun.progress import log
 from meshrun.reports.tables import speed_of
 from meshrun.runs.lifecycle import reason_for
@@ -63,9 +63,9 @@ class Ranking(ExitStack):
 
     def attempt(self, candidate: Candidate, deadline: float) -> None:
         self.outcomes.append(outcome := Outcome(candidate, "ok"))
-        if too_large := warnings.memory(*candidate.planned, self._memory):
-            outcome.status, outcome.reason = "too large", too_large[0]
-            self._parent.refused(candidate.name, candidate.settings, too_large[0])
+        if reason := too_large(candidate.planned, self._memory):
+            outcome.status, outcome.reason = "too large", reason
+            self._parent.refused(candidate.name, candidate.settings, reason)
         elif time.monotonic() > deadline:
             outcome.status = "not tried"
             return

@@ -19,7 +19,7 @@ from meshrun.planning import tuned
 from meshrun.planning.detection import detect_hardware
 from meshrun.planning.job import Job, load
 from meshrun.planning.layouts import as_the_workers_see, best_placed, fitting_layouts, pinned_down
-from meshrun.planning.plans import PlannedJob, log_warnings, plan_job, with_profile
+from meshrun.planning.plans import PlannedJob, check_and_warn, plan_job, with_profile
 from meshrun.planning.tuned import constraints
 from meshrun.progress import log
 from meshrun.reports import tables
@@ -79,7 +79,7 @@ def plan_or_tune(job: Job, hardware: Hardware, data: PreparedData | None) -> Pla
         speed = f"{tables.speed_of(best)} in {best['run_dir']}"
         log.info("engine: auto chose %s, which took %s.", best["name"], speed)
         job = tuned.if_tuned(job, hardware)
-    log_warnings(planned := plan_job(job, hardware))
+    check_and_warn(planned := plan_job(job, hardware))
     return planned
 
 

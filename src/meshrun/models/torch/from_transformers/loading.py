@@ -19,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 from meshrun.errors import InputError, MeshrunError, unknown
 from meshrun.models import own
-from meshrun.models.torch import built, hub
+from meshrun.models.torch import built, hub, storage
 
 _INDEX = f"{hub.WEIGHTS}.index.json"
 _OF_THE_CLASSES = ("num_labels", "id2label", "label2id", "problem_type")
@@ -90,10 +90,14 @@ class Loader:
 
     def from_seed(self, config: Any) -> Any:
         with self.explained():
-            return self._auto.from_config(config, dtype=torch.float32, **self._trusted)
+            return storage.runnable(
+                self._auto.from_config(config, dtype=torch.float32, **self._trusted)
+            )
 
     def pretrained(self, config: Any) -> tuple[Any, list[str]]:
         """The module, and the tensors for which the files have no values."""
+        if not storage.has_values.get():
+            return self.from_seed(config), []
         source = self.source
         with self.explained():
             if source.weights(hub.WEIGHTS, _INDEX).name == _INDEX:
@@ -168,7 +172,7 @@ def for_export(
         "code": code,
         "names": {key: names[id(x)] for key, x in state.items() if names.get(id(x), key) != key},
         "fresh": list(fresh),
-        "adaptable": _adaptable(module, example),
+        "adaptable": _adaptable(module, example) if storage.has_values.get() else [],
     }
 
 

@@ -8,7 +8,7 @@ import transformers
 
 from meshrun.errors import InputError
 from meshrun.formats.text_task import CAUSAL_LM, CLASSIFICATION, MASKED_LM, TextTask
-from meshrun.models.torch import built
+from meshrun.models.torch import built, storage
 from meshrun.models.torch.from_transformers.loading import Loader, for_export
 
 _HEADS = {
@@ -46,7 +46,7 @@ def build(
     else:
         module, warnings = loader.from_seed(config), []
         head, fresh = loader.head(module, []), list(module.state_dict())
-        if is_retokenised:
+        if is_retokenised and storage.has_values.get():
             _embed_padding(module.get_input_embeddings())
     example = torch.zeros(2, min(task.context, _EXAMPLE), dtype=torch.int64)
     with loader.explained():

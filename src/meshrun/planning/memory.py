@@ -1,0 +1,104 @@
+"""The most memory that a device will hold, and how much it has. docs/guides/memory.md explains."""
+
+import math
+import resource
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from meshrun.engines import ENGINES
+from meshrun.hardware.machine import Hardware
+from meshrun.models.footprint import Footprint
+from meshrun.models.interface import LOGITS_AT_ONCE
+from meshrun.models.logits import count_parts
+from meshrun.planning.job import Job
+from meshrun.progress import size
+from meshrun.sharding.plan import GATHERED_AT_ONCE, PlacedVariable, Plan, axes_of
+
+_ASSUMED_BYTES = 16 * 2**30  # a TPU v5e's, or a T4's
+_ON_AN_ACCELERATOR = 500 << 20  # its driver's context, kernels and workspaces
+
+
+class Room(NamedTuple):
+    bytes: int  # of one device
+    words: str
+    is_known: bool = True
+
+
+def room(job: Job, hardware: Hardware, plan: Plan, given: int | None = None) -> Room:
+    if given := given or job.config.device_bytes:
+        return Room(given, f"a device has {size(given)}")
+    known = [d.memory_bytes for d in hardware.of_kind(plan.accelerator) if d.memory_bytes]
+    if not known or job.config.launcher == "slurm":  # whose nodes are unknown
+        words = f"a device is taken to have {size(_ASSUMED_BYTES)} (device_memory sets that)"
+        return Room(_ASSUMED_BYTES, words, is_known=False)
+    if plan.accelerator != "cpu":
+        return Room(min(known), f"a device has {size(min(known))}")
+    in_a_process = plan.devices // plan.processes
+    holders = [
+        (
+            "this machine has",
+            known[0],
+            in_a_process if job.config.launcher == "join" else plan.devices,
+        )
+    ]
+    for limit, _ in map(resource.getrlimit, (resource.RLIMIT_DATA, resource.RLIMIT_AS)):
+        if limit != resource.RLIM_INFINITY:
+            holders.append(("a process is limited to", limit, in_a_process))
+    holder, total, count = min(holders, key=lambda each: each[1] / each[2])
+    shared = f", or {size(total // count)} for each of {count} virtual devices" * (count > 1)
+    return Room(total // count, f"{holder} {size(total)}{shared}")
+
+
+def _bytes(variables: Iterable[PlacedVariable], *, whole: bool = False) -> int:
+    return sum(math.prod(v.shape if whole else v.shard_shape) * v.itemsize for v in variables)
+
+
+def parts(job: Job, plan: Plan, model: Footprint) -> dict[str, int]:
+    """Bytes on a device, when it holds the most."""
+    costs, on_cpu = ENGINES[job.config.engine].memory, plan.accelerator == "cpu"
+    weights, trainable = _bytes(plan.variables), [v for v in plan.variables if v.trainable]
+    gathered, unreduced = _whole_at_once(plan, model)
+    by_length = job.text and len(job.text.task.lengths) > 1 and job.config.rewrites and on_cpu
+    has_sums = bool(plan.accumulate > 1 or by_length)
+    activations, gradients = _activations(job, plan, model), _bytes(trainable)
+    # The backward pass frees activations as it makes gradients, and uses some of that memory again.
+    gradients -= round(costs.reused * min(gradients, activations))
+    runtime = costs.runtime + costs.an_operation * model.operations
+    return {
+        "weights": costs.states * weights + gathered,
+        "optimizer": costs.states * (plan.bytes_per_device - weights),
+        "gradients": gradients + has_sums * _bytes(trainable) + unreduced,
+        "activations": activations,
+        "runtime": runtime * plan.processes // plan.devices if on_cpu else _ON_AN_ACCELERATOR,
+    }
+
+
+def _whole_at_once(plan: Plan, model: Footprint) -> tuple[int, int]:
+    """Of the weights that are split as under fsdp, and of their gradients."""
+    split = [
+        variable
+        for variable in plan.variables
+        if not variable.replicated
+        and any(axis in plan.batch_axes for entry in variable.spec for axis in axes_of(entry))
+    ]
+    whole = _bytes(split, whole=True)
+    if whole > GATHERED_AT_ONCE:
+        whole = min(whole, max(model.weights_of_a_block, model.weights_of_head))
+    return whole, whole * any(variable.trainable for variable in split)
+
+
+def _activations(job: Job, plan: Plan, model: Footprint) -> int:
+    config, costs = job.config, ENGINES[job.config.engine].memory
+    rows = plan.batch_at_once // plan.ways(plan.batch_axes)
+    scores = costs.scores if plan.accelerator != "gpu" or config.precision == "float32" else 0
+    kept = costs.saved * model.saved + scores * model.attention
+    if config.remat:
+        kept = model.between_blocks + costs.saved * model.saved_in_a_block
+        kept += scores * model.attention_in_a_block
+    kept += costs.in_use * max(model.largest, model.attention_in_a_block * bool(scores))
+    kept *= 0.6 if config.precision == "bfloat16" else 1  # normalising and sums stay in float32
+    logits, context = rows * model.logits, job.profile.input_shape[0]
+    count = count_parts(logits // 4, LOGITS_AT_ONCE[plan.accelerator], context)
+    if model.weights_of_head and count > 1:  # each part has a gradient of the head
+        logits = logits // count + model.weights_of_head // costs.logits
+    return round(rows * (kept + math.prod(job.profile.input_shape)) + costs.logits * logits)
