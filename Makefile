@@ -11,7 +11,7 @@ INSTALLED := .venv/.installed$(ACCELERATOR)
 # tests/conftest.py puts the files in order.
 PYTEST := PATH="$$PATH:$(CURDIR)/.venv-minio/bin" .venv/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: help setup setup-all demo up test test-all test-full lint record-release verify bench bench-gpu bench-accuracy bench-engines bench-models bench-photos bench-text bench-regress bench-long bench-runs chaos
+.PHONY: help setup setup-all demo up test test-all test-full lint record-release verify bench bench-gpu bench-accuracy bench-engines bench-memory bench-models bench-photos bench-text bench-regress bench-long bench-runs chaos
 
 help:  ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-16s %s\n", $$1, $$2}'
@@ -72,7 +72,7 @@ bench: setup-all  ## Every engine against Keras fit, a JAX loop and PyTorch; sta
 	@status=0; for part in throughput timm_speed loop_cost race start_up overhead; do \
 		.venv/bin/python -m benchmarks.$$part || status=1; done; exit $$status
 
-bench-gpu:  ## ResNet-50 and MNIST on a GPU. It installs nothing: PYTHON needs Keras, SciPy and an engine
+bench-gpu:  ## ResNet-50, GPT-2 and MNIST on a GPU. It installs nothing: PYTHON needs Keras, SciPy and an engine
 	PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 bench-accuracy: setup  ## Test accuracy of mnist on 5 seeds, and of mnist-sharded
@@ -80,6 +80,9 @@ bench-accuracy: setup  ## Test accuracy of mnist on 5 seeds, and of mnist-sharde
 
 bench-engines: setup-all  ## Accuracy under Adam on each engine; mnist-tpu; resnet50-synthetic-small
 	.venv/bin/python -m benchmarks.engines
+
+bench-memory: setup-all  ## What fsdp and remat save, and the plan's estimate against what is measured
+	.venv/bin/python -m benchmarks.memory $(ARGS)
 
 bench-models: setup-all  ## 75 families of timm and transformers, and 16 models of text, on JAX and TensorFlow, against PyTorch
 	.venv/bin/python -m benchmarks.models $(ARGS)
@@ -104,5 +107,5 @@ bench-runs: setup  ## A sweep against ten commands; the time of `meshrun runs` o
 	.venv/bin/python -m benchmarks.sweep
 	.venv/bin/python -m benchmarks.listing
 
-chaos: setup  ## Kill a two-process run at 50 seeded moments; all must end with the right weights
+chaos: setup  ## Kill sharded two-process runs at 50 seeded moments; all must end with the right weights
 	.venv/bin/python -m benchmarks.chaos

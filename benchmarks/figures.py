@@ -27,9 +27,11 @@ def judge(speeds: Rounds, ours: str | None, theirs: str | None, least: float | N
     return missed
 
 
-def print_speeds(speeds: Rounds, flops: float, peak: float, memory: Mapping[str, int]) -> None:
-    """`flops` are an image's, and `peak` is the machine's in a second."""
-    print(f"  {'':<24}{'images/s: median (range)':<30}{'of peak':<9}{'memory' * bool(memory)}")
+def print_speeds(
+    speeds: Rounds, flops: float, peak: float, memory: Mapping[str, int], unit: str = "images"
+) -> None:
+    """`flops` are those of one `unit`, and `peak` is the machine's in a second."""
+    print(f"  {'':<24}{unit + '/s: median (range)':<30}{'of peak':<9}{'memory' * bool(memory)}")
     for name, rates in speeds.items():
         style = ",.0f" if min(rates) >= 100 else ".1f"
         share = f"{statistics.median(rates) * flops / peak:.0%}"

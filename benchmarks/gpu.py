@@ -1,4 +1,4 @@
-"""ResNet-50 in bfloat16 against PyTorch's loops, and MNIST to 99%, on one GPU.
+"""ResNet-50 and GPT-2 in bfloat16 against PyTorch's loops, and MNIST to 99%, on one GPU.
 
 It needs Keras, SciPy and at least one engine, and takes the frameworks that it finds. A GPU has
 room for one process, so the contenders run one after another, each for all of its rounds.
@@ -6,10 +6,12 @@ room for one process, so the contenders run one after another, each for all of i
 
 import argparse
 import gzip
+import json
 import os
 import sys
 import tempfile
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +19,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks import figures, scripts
+from benchmarks.baselines.gpt2 import Settings
 from benchmarks.workloads import WORKLOADS
 from meshrun.engines.variables import variables
 from meshrun.files import write_json
 from meshrun.formats.prepared import MANIFEST, seal
 
 _IMAGES_A_SECOND, _MNIST_SECONDS, _GOAL = 2800, 0.5, 0.99
+_TOKENS_A_SECOND, _LEAST = 470_000, 0.95
 Pair = tuple[NDArray[Any], NDArray[Any]]
 
 
@@ -98,7 +102,30 @@ def throughput(given: argparse.Namespace, scratch: Path) -> bool:
     print(
         f"  Only on an H100, compare resnet50-224 with its target of {_IMAGES_A_SECOND:,} images/s."
     )
-    return figures.judge(speeds, best, "PyTorch, compile", 1)
+    return figures.judge(speeds, best, figures.fastest(speeds, "PyTorch"), _LEAST)
+
+
+def gpt2(given: argparse.Namespace) -> bool:
+    """On a CPU it is far smaller, and shows only that the benchmark runs."""
+    settings = Settings(given.accelerator, given.precision, given.steps, given.rounds)
+    env = scripts.ON_CPU if given.accelerator == "cpu" else {}
+    if env:
+        settings = settings._replace(layers=2, heads=2, width=64, context=64, vocabulary=1024)
+    serving = partial(scripts.serving, "benchmarks.baselines.gpt2", [json.dumps(settings)])
+    speeds: dict[str, list[float]] = {}
+    for engine in given.engines:
+        with serving(engine, variables(engine, given.accelerator, os.cpu_count() or 1)) as script:
+            speeds[f"meshrun, {engine}"] = script.ask(ours=engine)
+    modes = dict.fromkeys(mode.replace("channels_last", "eager") for mode in given.modes)
+    for mode in modes if scripts.installed("torch") else ():
+        with serving("torch", env) as script:
+            speeds[f"PyTorch, {mode}"] = script.ask(theirs=mode)
+    peak = scripts.matmul_peak(1024 if env else 8192, given.precision, env)
+    print(f"GPT-2: {settings}; the matmul peak is {peak / 1e12:,.2f} TFLOP/s")
+    figures.print_speeds(speeds, settings.flops_a_token, peak, {}, "tokens")
+    print(f"  Only on an H100, compare that with llm.c's {_TOKENS_A_SECOND:,} tokens/s.")
+    ours, theirs = figures.fastest(speeds, "meshrun"), figures.fastest(speeds, "PyTorch")
+    return figures.judge(speeds, ours, theirs, _LEAST)
 
 
 def mnist(given: argparse.Namespace, scratch: Path) -> None:
@@ -136,7 +163,7 @@ def main() -> None:
     )
     given = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="meshrun-bench-") as scratch:
-        missed = throughput(given, Path(scratch))
+        missed = throughput(given, Path(scratch)) | gpt2(given)
         if given.mnist and given.mnist.is_dir():
             mnist(given, Path(scratch))
         else:

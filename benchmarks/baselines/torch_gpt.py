@@ -8,7 +8,7 @@ import math
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,27 +16,35 @@ from torch.nn import functional
 
 from benchmarks.contender import serve
 
-LAYERS, HEADS, WIDTH, CONTEXT, BATCH, STEPS, WARMUP = 4, 4, 128, 64, 12, 2000, 100
+CONTEXT, BATCH, STEPS, WARMUP = 64, 12, 2000, 100
+
+
+class Size(NamedTuple):
+    layers: int
+    heads: int
+    width: int
+    context: int
 
 
 class Block(nn.Module):  # type: ignore[misc]
-    def __init__(self, ours: bool) -> None:
+    def __init__(self, ours: bool, size: Size) -> None:
         super().__init__()
-        self.ours = ours
-        self.norm_1, self.norm_2 = (nn.LayerNorm(WIDTH, bias=False) for _ in range(2))
-        sizes = [(WIDTH, 3 * WIDTH), (WIDTH, WIDTH), (WIDTH, 4 * WIDTH), (4 * WIDTH, WIDTH)]
+        layers, heads, width, context = size
+        self.ours, self.heads = ours, heads
+        self.norm_1, self.norm_2 = (nn.LayerNorm(width, bias=False) for _ in range(2))
+        sizes = [(width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)]
         self.qkv, self.mixed, self.up, self.down = (nn.Linear(*n, bias=False) for n in sizes)
         for layer in (self.qkv, self.up):
             nn.init.normal_(layer.weight, std=0.02)
         for layer in (self.mixed, self.down):
-            nn.init.normal_(layer.weight, std=0.02 / math.sqrt(2 * LAYERS))
-        rates = 10_000 ** -(torch.arange(0, WIDTH // HEADS, 2) / (WIDTH // HEADS))
-        angles = torch.arange(CONTEXT)[:, None] * torch.cat([-rates, rates])
+            nn.init.normal_(layer.weight, std=0.02 / math.sqrt(2 * layers))
+        rates = 10_000 ** -(torch.arange(0, width // heads, 2) / (width // heads))
+        angles = torch.arange(context)[:, None] * torch.cat([-rates, rates])
         self.cos, self.sin = angles.cos(), angles.sin()
 
     def forward(self, x: Any) -> Any:
-        parts = self.qkv(self.norm_1(x)).split(WIDTH, -1)
-        q, k, v = (each.unflatten(-1, (HEADS, -1)).transpose(1, 2) for each in parts)
+        parts = self.qkv(self.norm_1(x)).chunk(3, -1)
+        q, k, v = (each.unflatten(-1, (self.heads, -1)).transpose(1, 2) for each in parts)
         if self.ours:
             q, k = (y * self.cos + y.roll(y.shape[-1] // 2, -1) * self.sin for y in (q, k))
         y = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
@@ -46,15 +54,16 @@ class Block(nn.Module):  # type: ignore[misc]
 
 
 class Gpt(nn.Module):  # type: ignore[misc]
-    def __init__(self, vocabulary: int, ours: bool) -> None:
+    def __init__(self, vocabulary: int, ours: bool, size: Size) -> None:
         super().__init__()
-        self.tokens = nn.Parameter(0.02 * torch.randn(vocabulary, WIDTH))
-        self.places = None if ours else nn.Parameter(0.02 * torch.randn(CONTEXT, WIDTH))
-        self.blocks = nn.Sequential(*(Block(ours) for _ in range(LAYERS)))
-        self.norm = nn.LayerNorm(WIDTH, bias=False)
+        layers, _, width, context = size
+        self.tokens = nn.Parameter(0.02 * torch.randn(vocabulary, width))
+        self.places = None if ours else nn.Parameter(0.02 * torch.randn(context, width))
+        self.blocks = nn.Sequential(*(Block(ours, size) for _ in range(layers)))
+        self.norm = nn.LayerNorm(width, bias=False)
 
     def forward(self, rows: Any) -> Any:
-        """The mean loss of rows of CONTEXT + 1 tokens."""
+        """The mean loss of rows of `context` + 1 tokens."""
         x = functional.embedding(rows[:, :-1], self.tokens)
         x = x if self.places is None else x + self.places
         logits = functional.linear(self.norm(self.blocks(x)), self.tokens)
@@ -70,7 +79,7 @@ class Script:
         ids, cut = torch.tensor([numbers[letter] for letter in text]), int(0.9 * len(text))
         self._windows = ids[:cut].unfold(0, CONTEXT + 1, 1)
         self._test = ids[cut:].unfold(0, CONTEXT + 1, CONTEXT)
-        self._model = Gpt(len(numbers), self._ours)
+        self._model = Gpt(len(numbers), self._ours, Size(4, 4, 128, CONTEXT))
         self._loss = torch.compile(self._model) if mode == "compile" else self._model
         weights = list(self._model.parameters())
         groups = [

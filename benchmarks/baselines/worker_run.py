@@ -18,7 +18,7 @@ from meshrun.formats.record import Record
 from meshrun.formats.run_folder import RunFolder
 from meshrun.sharding.plan import Layout, PlacedVariable, Plan
 
-_DEFAULTS = {
+DEFAULTS = {
     "epochs": 1,
     "repeat": 1,
     "rewrites": True,
@@ -52,7 +52,7 @@ def run(
             for each in factory.describe(model, workload.image_shape, workload.classes)["variables"]
         ]
         plan = Plan(**vars(layout), variables=variables, optimizer_slots=workload.slots)
-        experiment = _DEFAULTS | vars(workload) | {"model": model, "precision": precision} | keys
+        experiment = DEFAULTS | vars(workload) | {"model": model, "precision": precision} | keys
         record, heartbeat = Record.from_json({"experiment": experiment}), Heartbeat()
         components = components_for(
             engine, plan, record, RunData(record, prepared), folder.events, None, None

@@ -82,4 +82,5 @@ def test_bench_gpu_runs_on_a_cpu_with_only_a_workers_dependencies(tmp_path):
     told = Shell(REPOSITORY).run("make", "bench-gpu", *given, PYTHONPATH=str(tmp_path)).stdout
     assert re.search(r"meshrun, torch +[\d,.]+ \(", told)
     assert re.search(r"PyTorch, eager +[\d,.]+ \(", told)
+    assert re.search(r"tokens/s.*\n +meshrun, torch +[\d,]+ .*%.*\n +PyTorch, eager", told)
     assert re.search(r"meshrun, torch .* s of training, to \d+", told)

@@ -113,10 +113,10 @@ def test_a_host_that_is_late_for_the_first_step_is_waited_for(shell):
 @pytest.mark.full
 def test_a_few_random_kills(shell, unbroken):
     """Of a worker, and of every process. The tests of resuming kill the command alone."""
-    begun, *_, ended = events(unbroken["run_dir"], "status")
-    span = ended["time"] - begun["time"]
-    trials = chaos.trials(shell.root, ["long", *settings(*SHARDED)], [1, 2], span)
+    run = ["long", *settings(*SHARDED)]
+    trials = [chaos.trial(shell.root, run, seed, unbroken["steps"]) for seed in (1, 2)]
     assert [trial.weights for trial in trials] == [unbroken["weights_sha256"]] * 2
+    assert trials[0].phase == chaos.WRITING
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,9 @@ class JaxEngine(Compiler):
         return jax_rewrites.replacements(layer) if self._on_cpu else {}
 
     def kernels(self) -> dict[str, Callable[..., Array]]:
-        return {"convolve": jax_kernels.on_cpu if self._on_cpu else jax_kernels.convolve}
+        if self._on_cpu:
+            return {"convolve": jax_kernels.on_cpu}
+        return {"convolve": jax_kernels.convolve, "attend": jax_kernels.attend}
 
     def block(
         self, function: Block, weights: list[Array], inputs: list[Array], recompute: bool

@@ -45,7 +45,8 @@ def apart(block: Block, weights: list[Array], inputs: list[Array]) -> list[Array
 
 def summed(function: Block, weights: list[Array], parts: list[Array]) -> Array:
     def of_part(inputs: list[Array]) -> Array:
-        return function(weights, inputs)[0]
+        total: Array = function(weights, inputs)[0]
+        return total
 
     each: Array = lax.map(
         jax.checkpoint(of_part, prevent_cse=False), [x.swapaxes(0, 1) for x in parts]

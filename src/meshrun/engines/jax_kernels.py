@@ -1,13 +1,28 @@
-"""Convolutions for traced modules, in forms that XLA computes faster."""
+"""Convolutions and attention for traced modules, in forms that XLA computes faster."""
 
 import math
+from typing import Any
 
 import jax
+import keras
 from jax import Array
 
 from meshrun.engines import folding, jax_depthwise
 from meshrun.engines.jax_rewrites import pointwise_conv
+from meshrun.models.torch.graph import products
 from meshrun.models.torch.graph.windows import Window
+
+
+def attend(*args: Any, **named: Any) -> Any:
+    """Keras takes cuDNN's or the TPU's fused kernel where that suits the shapes and the type."""
+    query, key, value, mask, _, causal = args[:6]
+    # Keys and values may have fewer heads than the queries.
+    is_usual = query.ndim == 4 and key.shape == value.shape and query.shape[2:] == key.shape[2:]
+    if mask is not None or not is_usual or len(query) != len(key):
+        return products.attention(*args, **named)
+    scale = named.get("scale", next(iter(args[6:]), None))
+    by_place = (x.swapaxes(1, 2) for x in (query, key, value))
+    return keras.ops.dot_product_attention(*by_place, scale=scale, is_causal=causal).swapaxes(1, 2)
 
 
 def convolve(x: Array, kernel: Array, window: Window) -> Array:

@@ -8,6 +8,12 @@ from tensorflow.python.eager import record
 from meshrun.models.interface import Block, Tensor
 
 
+def _together(tensors: list[Tensor]) -> list[Tensor]:
+    """None is there before all are. TensorFlow runs whatever is ready: every block's dropout masks
+    at the step's start, and the weights' gradients, with what they keep alive, at its end."""
+    return list(tf.identity_n(tensors)) if tensors else []
+
+
 def recomputed(function: Block, weights: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
     def flat(tensors: list[Tensor]) -> list[Tensor]:
         return function(tensors[: len(weights)], tensors[len(weights) :])
@@ -23,12 +29,12 @@ def recomputed(function: Block, weights: list[Tensor], inputs: list[Tensor]) -> 
             tape.watch(learning)
             outputs = flat(again)
         places = [at for at in given if outputs[at].dtype.is_floating]
-        found = iter(
-            tape.gradient([outputs[at] for at in places], learning, [given[at] for at in places])
-        )
+        sums = tape.gradient([outputs[at] for at in places], learning, [given[at] for at in places])
+        ready = iter(_together([tf.convert_to_tensor(x) for x in sums if x is not None]))
+        found = (None if x is None else next(ready) for x in sums)
         return [next(found) if x.dtype.is_floating else None for x in again]
 
     with record.stop_recording():
-        results = list(tf.identity_n(flat(arguments)))  # none is there before all are
+        results = _together(flat(_together(arguments)))
     record.record_operation("Recomputed", results, arguments, backward)
     return results

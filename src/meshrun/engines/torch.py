@@ -20,6 +20,7 @@ from meshrun.engines.interface import Array, Batch, Clock, Forward, Program, Sta
 from meshrun.engines.starting import Cluster, Options, cannot_start, check_found
 from meshrun.engines.torch_collectives import Collectives, RankShards, gathered
 from meshrun.engines.torch_ranks import Rank, Ranks
+from meshrun.engines.variables import return_large_blocks
 from meshrun.lazy import Value
 from meshrun.models.interface import LOGITS_AT_ONCE, Block, Compiler, Tensor
 from meshrun.sharding import tiles
@@ -188,6 +189,8 @@ class TorchEngine(Compiler):
         count, weights = len(inputs) - len(others), [*state.trainable, *state.non_trainable]
         split = sum(x.shards[0].nbytes for x in weights if self._split_along(x) is not None)
         on_use = split * self._layout.devices > GATHERED_AT_ONCE
+        if on_use and self._kind == "cpu":
+            return_large_blocks()
         with keras.device(str(self._ranks.all[0].device)):
             traced = torch_graphs.trace(
                 function, inputs, count * donates, state=count, gathers_on_use=on_use

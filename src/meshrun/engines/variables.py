@@ -1,5 +1,6 @@
 """The environment variables of a worker: what must be settled before its process starts."""
 
+import ctypes
 import os
 import platform
 
@@ -9,6 +10,7 @@ CORES = "MESHRUN_WORKER_CORES"
 # A step frees and asks for the same large buffers again. By default glibc hands them back to the
 # kernel, which then faults every page in anew. Other C libraries ignore these.
 _MALLOC = {"mmap_threshold": 32 << 20, "trim_threshold": 1 << 40, "hugetlb": 1}
+_M_MMAP_THRESHOLD = -3  # as in malloc.h
 
 
 def variables(engine: str, accelerator: str, cores: int) -> dict[str, str]:
@@ -34,6 +36,12 @@ def variables(engine: str, accelerator: str, cores: int) -> dict[str, str]:
     else:
         env["PJRT_DEVICE"] = accelerator.upper()
     return env
+
+
+def return_large_blocks() -> None:
+    """From now on, save memory rather than page faults: gathered weights fragment the heap."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2 << 20)
 
 
 def _prepended(name: str, separator: str, settings: list[str]) -> dict[str, str]:

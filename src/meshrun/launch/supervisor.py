@@ -160,6 +160,8 @@ class Supervisor:
         request = {"job": order["job"], "arguments": arguments, "group": group.to_json()}
         self._peak, self._sampled, self._posted = MemoryPeak(listed_every=20), 0.0, 0
         reply, log = attempt.reply(self._host), folder.log_of(self._host)
+        if setup.kept and record.code and order["job"] == "evaluate":
+            setup.kept.close()  # a new process shows what the user's code does not save
         if setup.kept:
             engine = (
                 [record.experiment[key] for key in _ENGINE_KEYS],

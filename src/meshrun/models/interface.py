@@ -47,7 +47,7 @@ class Compiler(Protocol):
         return {}
 
     def kernels(self) -> dict[str, Callable[..., Tensor]]:
-        """Faster forms of a traced module's `convolve`, `largest` and `normalise`."""
+        """Faster forms of a traced module's `attend`, `convolve`, `largest` and `normalise`."""
         return {}
 
     def fused(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:

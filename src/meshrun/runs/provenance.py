@@ -24,7 +24,7 @@ _PACKAGES = ("meshrun", "keras", "jax", "jaxlib", "numpy", "mlflow", "prefect", 
 def describe_run(planned: PlannedJob, data: PreparedData, tags: Mapping[str, str]) -> Record:
     job, hardware, plan = planned
     config = job.config
-    resolved = {
+    resolved: dict[str, object] = {
         "python": config.python_for(config.engine),
         "accelerator": plan.accelerator,
         "devices": plan.devices,

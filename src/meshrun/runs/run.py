@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -100,13 +100,17 @@ class Run:
         )
         self._trained = True
 
+    def keep(self, worker: KeptWorker) -> None:
+        """Have its jobs done by one process, where they can be. No part of the public API."""
+        if self._settings.launcher == "local" and self._settings.processes == 1:
+            self._setup = replace(self._setup, kept=worker)
+
     def train_as_trial(self, needed: Mapping[int, float], worker: KeptWorker) -> bool:
         """For a sweep, and no part of the public API. Returns False if it was pruned.
 
         `needed` has, by step, the score that it must have reached by that step's validation.
         """
-        if self._settings.launcher == "local" and self._settings.processes == 1:
-            self._setup = replace(self._setup, kept=worker)
+        self.keep(worker)
         self._needed = needed
         self.train()
         return not self.folder.events.last(Pruned)
@@ -235,7 +239,10 @@ class Run:
 
     def _workers(self) -> WorkerGroup:
         """The hosts are kept from first use to the run's end, so that Slurm queues it once."""
-        self._group = self._group or self._stack.enter_context(
-            hosts.worker_group_of(self._setup, self._record)
-        )
+        if not self._group:
+            if not self._setup.kept:
+                self.keep(self._stack.enter_context(closing(KeptWorker())))
+            self._group = self._stack.enter_context(
+                hosts.worker_group_of(self._setup, self._record)
+            )
         return self._group

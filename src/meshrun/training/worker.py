@@ -1,10 +1,11 @@
 """A worker process: `python -m meshrun.training.worker REQUEST REPLY`, both JSON files.
 
-Frameworks are imported only once the request has said which devices they are to take.
+A request without a job has it import its engine, and wait for the next.
 """
 
 import fcntl
 import gc
+import importlib
 import json
 import os
 import sys
@@ -12,6 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -199,16 +201,26 @@ def main(request_path: str, reply_path: str) -> None:
     request = json.loads(Path(request_path).read_bytes())
     refuse_others(os.environ["KERAS_BACKEND"], bool(request["code"]))
     own.folder = request["code"] and Path(request["code"])
-    if "group" not in request:
+    if not request["job"]:
+        _import_ahead(request["engine"])
+    elif "group" not in request:
         return write_json(Path(reply_path), _answer(request, Heartbeat(), ()))
 
     while True:
-        _work_in_group(request, Path(reply_path))
+        if request["job"]:
+            _work_in_group(request, Path(reply_path))
         following = Path(request["next"])
         while not following.exists():
-            time.sleep(0.02)
+            time.sleep(0.01)
         request = json.loads(following.read_bytes())
         reply_path = request["reply"]
+
+
+def _import_ahead(engine: str) -> None:
+    """None of these takes a device. If one fails, it fails again for the job, which reports it."""
+    with suppress(Exception):
+        for module in (engines.ENGINES[engine].module, "meshrun.training.components"):
+            importlib.import_module(module)
 
 
 def _work_in_group(request: dict[str, Any], reply_path: Path) -> None:

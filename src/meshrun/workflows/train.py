@@ -13,6 +13,7 @@ from meshrun.planning.job import Job, load
 from meshrun.planning.layouts import fitting_layouts
 from meshrun.planning.plans import PlannedJob, with_profile
 from meshrun.progress import log
+from meshrun.runs.early import early_worker
 from meshrun.runs.locking import check_free
 from meshrun.runs.resuming import resumed
 from meshrun.runs.starting import open_run
@@ -36,13 +37,15 @@ def train(
 def train_job(job: Job, out: Path | None, *, resume: bool) -> dict[str, Any]:
     job = _new_or_resumed(job, out, resume)
     hardware = detect_hardware()
-    fitting_layouts(job, hardware)  # a mistake in the devices should not wait for the data
-    job, data = with_profile(job)  # the user's own data is prepared here
-    planned = plan_training(job, hardware, data)
-    data = data or prepare(job.dataset)  # built-in data is downloaded only for a sound plan
-    with open_run(planned, data, out=out) as run:
-        run.train()
-        run.evaluate()
+    layouts = fitting_layouts(job, hardware)  # a mistake in them should not wait for the data
+    with early_worker(job, layouts[0]) as worker:
+        job, data = with_profile(job)  # the user's own data is prepared here
+        planned = plan_training(job, hardware, data)
+        data = data or prepare(job.dataset)  # built-in data is downloaded only for a sound plan
+        with open_run(planned, data, out=out) as run:
+            run.keep(worker)
+            run.train()
+            run.evaluate()
     return run.result
 
 

@@ -88,6 +88,8 @@ class GraphModel:
             if key in kernels:
                 function = partial(TABLE[name].function, **{key: kernels[key]})
                 self._faster[name] = TABLE[name]._replace(function=function)
+        if "attend" in kernels:  # only without dropout, whose masks are each example's own
+            self._faster[ATTENTION] = TABLE[ATTENTION]._replace(function=kernels["attend"])
 
     def initial_value(self, variable: Variable, part: Part = ()) -> NDArray[Any]:
         return np.asarray(self._file.tensors[variable.path][part])
