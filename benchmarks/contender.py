@@ -56,6 +56,9 @@ class Contender:
         self._step_seconds = seconds / steps
         return self._workload.batch_size / self._step_seconds
 
+    def first_step(self, _: None) -> None:
+        self._make(10**5).train(*(x[: self._workload.batch_size] for x in self._examples))
+
     def run(self, keys: dict[str, Any]) -> Any:
         return self._module.run(self._workload, self._precision, **keys)
 

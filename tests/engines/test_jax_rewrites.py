@@ -10,6 +10,7 @@ from keras import layers
 
 from meshrun.engines import jax_kernels
 from meshrun.engines.jax_rewrites import replacements
+from meshrun.models.torch.graph import products
 from meshrun.models.torch.graph.windows import Window
 
 pytestmark = pytest.mark.usefixtures("mesh_of_eight")
@@ -117,3 +118,14 @@ def test_other_settings_are_left_alone(make):
     layer = make()
     layer(keras.Input((8, 8, 4)))
     assert replacements(layer) == {}
+
+
+@pytest.mark.parametrize(("causal", "key_heads", "scale"), [(True, 2, None), (False, 4, 0.3)])
+def test_an_accelerators_attention_is_the_plain_one(causal, key_heads, scale):
+    random = np.random.default_rng(0)
+    inputs = [random.normal(size=(2, n, 5, 8)).astype("f") for n in (4, key_heads, key_heads)]
+    plain, fused = (
+        lambda *x, attend=attend: attend(*x, None, 0.0, causal, scale=scale, enable_gqa=True)
+        for attend in (products.attention, jax_kernels.attend)
+    )
+    np.testing.assert_allclose(jax.jit(fused)(*inputs), jax.jit(plain)(*inputs), atol=1e-5)

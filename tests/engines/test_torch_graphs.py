@@ -75,3 +75,25 @@ def test_what_a_replay_would_get_wrong_is_refused(function, told):
 
     with pytest.raises(InputError, match=told):
         trace(function, [torch.ones(2)])
+
+
+def test_one_matrix_is_whole_at_a_time_and_a_tied_ones_gradients_are_reduced_apart():
+    import torch
+
+    from meshrun.engines import torch_graphs
+    from meshrun.engines.torch_collectives import GATHER, SCATTER
+
+    def step(*inputs):
+        *shards, x = inputs
+        whole = [GATHER(shard, 0, 2, "").requires_grad_() for shard in shards]
+        for weight in (*whole, whole[0]):
+            x = torch.tanh(x @ (weight * 2).t())
+        return [SCATTER(each, 0, 2, "") for each in torch.autograd.grad(x.sum(), whole)]
+
+    inputs = [*(torch.ones(4, 8) for _ in range(5)), torch.ones(3, 8)]
+    nodes = list(torch_graphs.trace(step, inputs, state=5, gathers_on_use=True).graph.nodes)
+    last_use = {source: at for at, node in enumerate(nodes) for source in node.all_input_nodes}
+    whole = [x for x in last_use if getattr(x.meta.get("val"), "shape", None) == (8, 8)]
+    alive = [sum(nodes.index(x) <= at < last_use[x] for x in whole) for at in range(len(nodes))]
+    assert max(alive) <= 2
+    assert sum(node.target is SCATTER for node in nodes) == 6

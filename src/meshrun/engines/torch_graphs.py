@@ -6,7 +6,6 @@ compiler. No pass here changes a bit of any result.
 
 import operator
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
@@ -17,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 
 from meshrun.engines import torch_schedule
 from meshrun.errors import InputError
-from meshrun.sharding.plan import MOST_TRACED_BYTES
 
 aten = torch.ops.aten
 Node = Any
@@ -36,6 +34,7 @@ _METHODS = {
     *_IN_PLACE,
     *_IN_PLACE.values(),
     aten.view.default,
+    aten.reshape.default,
     aten.permute.default,
     aten.t.default,
 }
@@ -70,8 +69,7 @@ def trace(
     The first `state` are weights and slots.
     """
     try:
-        is_large = gathers_on_use or sum(x.nbytes for x in inputs[:state]) > MOST_TRACED_BYTES
-        module = _traced(function, inputs, is_large)
+        module = _traced(function, inputs)
     except RuntimeError as error:
         if "get value out of a tracing tensor" not in str(error):
             raise
@@ -95,13 +93,17 @@ def trace(
     return module
 
 
-def _traced(function: Callable[..., Any], inputs: Sequence[Any], is_large: bool) -> Any:
-    """Tracing with values takes a step, which holds all weights whole, and the state twice."""
+def _traced(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    """By shapes alone, where it can be. With values, it takes several times a step's memory."""
     with _OnlyTensors():
-        if is_large:
-            with suppress(RuntimeError):  # a layer reads a constant's values
-                return make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
-        return make_fx(function)(*inputs)
+        try:
+            module = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+        except (RuntimeError, TypeError):  # a layer reads a tensor's values
+            return make_fx(function)(*inputs)
+    for node in module.graph.nodes:  # a kernel's result may have other strides than was foreseen
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
+    return module
 
 
 def barrier(tensors: list[Any]) -> list[Any]:

@@ -68,7 +68,10 @@ def _all_in_xla() -> Iterator[None]:
 
 
 def _barrier(tensors: list[Any]) -> list[Any]:
-    copies = [x.clone() for x in tensors]
+    """On a CPU, XLA drops a barrier before it schedules. So each also depends on the last, which
+    is a gradient: XLA cannot know that 0 times that is 0."""
+    zero = tensors[-1][(0,) * tensors[-1].ndim] * 0
+    copies = [x.clone() if x.dtype == torch.bool else x + zero.to(x.dtype) for x in tensors]
     _XLAC._xla_optimization_barrier_(copies)
     return copies
 

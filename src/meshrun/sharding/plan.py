@@ -10,8 +10,6 @@ from meshrun.progress import aligned, size
 FORMAT = 1
 # Sharded weights of up to so many bytes are gathered together, which is faster than by block.
 GATHERED_AT_ONCE = 32 << 20
-# The engine torch traces a step of a larger state by its shapes alone, which is slower.
-MOST_TRACED_BYTES = 128 << 20
 
 # One entry a dimension: the mesh axis or axes that split it, or None to leave it unsplit.
 Spec = Sequence[str | Sequence[str] | None]

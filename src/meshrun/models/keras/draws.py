@@ -36,6 +36,8 @@ def draws_by_place(keys: Tensor, shape: Sequence[int], salt: int) -> Tensor:
     so a text has the same ones however far it is padded."""
     places = ops.reshape(_scramble(keys ^ _int32(salt)), [-1, *[1] * len(shape)])
     for axis, length in enumerate(shape):
+        if length == 1:  # it would add 0, which PyTorch/XLA takes for a scalar of 64 bits
+            continue
         spread = np.arange(length, dtype=np.uint64) * np.uint64(randomness.key("axis", axis) | 1)
         along = spread.astype(np.int32).reshape(-1, *[1] * (len(shape) - axis - 1))
         places = places + ops.convert_to_tensor(along)
