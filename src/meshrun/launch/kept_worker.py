@@ -70,6 +70,12 @@ class KeptWorker:
         self._next = Path(self._folder, f"{uuid.uuid4().hex}.json")
         return {**request, "next": str(self._next)}
 
+    def dismiss(self) -> None:
+        """Have the process ended, without waiting for that."""
+        if self._process and self._process.stdin:
+            self._process.stdin.close()
+        self._suits = None
+
     def close(self) -> None:
         self._stack.close()
         self._process = None

@@ -21,6 +21,7 @@ from meshrun.progress import log
 JOIN_SECONDS = 1800
 _POLL_SECONDS = 0.1
 _STEADY_POLL_SECONDS = 0.5  # on a CPU, each poll takes time from the steps
+_GLANCES = 4  # at the reply, between two polls
 _IDLE = {"idle": True}  # an empty order would look like one that could not be read
 
 # Called while hosts are missing, with their numbers and the seconds waited.
@@ -125,7 +126,7 @@ class WorkerGroup:
             hosts = self._rendezvous(attempt)
             self._files.post(attempt.members, {"hosts": hosts})
             watchdog = Watchdog(attempt, hosts, self._stall)
-            return self._follow(watchdog, relay_and_watch)
+            return self._follow(attempt, watchdog, relay_and_watch)
         except BaseException as error:
             interrupted = not isinstance(error, Exception)
             if interrupted and watchdog and order["job"] == "train":
@@ -153,7 +154,9 @@ class WorkerGroup:
             self._on_missing([host for host in hosts if not registered[host]], clock.now())
             time.sleep(_POLL_SECONDS)
 
-    def _follow(self, watchdog: Watchdog, watch: Callable[[], None]) -> list[dict[str, Any]]:
+    def _follow(
+        self, attempt: Attempt, watchdog: Watchdog, watch: Callable[[], None]
+    ) -> list[dict[str, Any]]:
         while True:
             for supervisor in self._supervisors:
                 supervisor.follow(self._order)
@@ -163,7 +166,12 @@ class WorkerGroup:
                 watch()
             if replies:
                 return replies
-            time.sleep(_STEADY_POLL_SECONDS if watchdog.is_steady else _POLL_SECONDS)
+            for _ in range(_GLANCES):
+                time.sleep(
+                    (_STEADY_POLL_SECONDS if watchdog.is_steady else _POLL_SECONDS) / _GLANCES
+                )
+                if self._processes == 1 and attempt.reply(0).exists():
+                    break
 
     def _stop(self, attempt: Attempt, watchdog: Watchdog) -> None:
         if not (watchdog.has_trained or self._has_steps_since_heartbeat(watchdog)):
@@ -171,7 +179,7 @@ class WorkerGroup:
         log.info("Stopping, with a checkpoint. A second signal stops at once.")
         try:
             attempt.stop.touch()
-            if step := self._follow(watchdog, lambda: None)[0].get("stopped"):
+            if step := self._follow(attempt, watchdog, lambda: None)[0].get("stopped"):
                 log.info("Saved step %s. --resume goes on from there.", f"{step:,}")
         except (MeshrunError, OSError) as error:
             log.warning("No checkpoint was made: %s", error)

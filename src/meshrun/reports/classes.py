@@ -104,7 +104,7 @@ def _draw_samples(data: PreparedData, drawn: list[int], path: Path) -> None:
             )
     with canvas(path, 1.6 + _SAMPLES, 0.5 + len(drawn)) as figure:
         axes = figure.subplots()
-        axes.imshow(sheet)
+        axes.imshow(sheet, interpolation="nearest")
         names = [drawable(data.classes[at], at, 24) for at in drawn]
         axes.set_yticks(np.arange(len(drawn)) * pitch + _SIDE / 2, names)
         part = _part(len(drawn), len(data.classes))

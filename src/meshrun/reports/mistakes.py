@@ -112,11 +112,17 @@ def _draw_confusion(counts: Counter[tuple[int, int]], classes: list[str], path: 
 
 
 def _draw_sheet(images: NDArray[np.uint8], captions: list[str], title: str, path: Path) -> None:
+    """On one axes, in inches. One for each image would take far longer to lay out."""
     rows = math.ceil(len(images) / _COLUMNS)
     with canvas(path, 1.4 * _COLUMNS, 0.5 + 1.8 * rows) as figure:
-        figure.suptitle(title, size=11)
-        for place, (image, caption) in enumerate(zip(images, captions, strict=True), start=1):
-            axes = figure.add_subplot(rows, _COLUMNS, place)
-            axes.imshow(image, cmap="gray", vmin=0, vmax=255)
-            axes.set_title(caption, size=8)
-            axes.set_axis_off()
+        figure.set_layout_engine(None)
+        axes, height = figure.add_axes((0, 0, 1, 1)), 0.5 + 1.8 * rows
+        axes.text(0.7 * _COLUMNS, 0.1, title, size=11, ha="center", va="top")
+        for place, (image, caption) in enumerate(zip(images, captions, strict=True)):
+            middle, top = 0.7 + 1.4 * (place % _COLUMNS), 0.95 + 1.8 * (place // _COLUMNS)
+            tall, wide = (1.25 * n / max(image.shape[:2]) for n in image.shape[:2])
+            extent = middle - wide / 2, middle + wide / 2, top + tall, top
+            axes.imshow(image, cmap="gray", vmin=0, vmax=255, extent=extent)
+            axes.text(middle, top - 0.05, caption, size=8, ha="center", va="bottom")
+        axes.set(xlim=(0, 1.4 * _COLUMNS), ylim=(height, 0))
+        axes.set_axis_off()

@@ -64,7 +64,7 @@ class Run:
         )
         self._group: WorkerGroup | None = None
         self._restart_reason: str | None = None
-        self._trained = self._sampled = False
+        self._trained = self._sampled = self._is_trial = False
         self._needed: Mapping[int, float] = {}
 
     @property
@@ -99,6 +99,7 @@ class Run:
             Measured(peak_memory_bytes=peak, validation_bits_per_byte=bits, warnings=warnings)
         )
         self._trained = True
+        self.delivery.due.set()  # the model is delivered while the test split is scored
 
     def keep(self, worker: KeptWorker) -> None:
         """Have its jobs done by one process, where they can be. No part of the public API."""
@@ -111,7 +112,7 @@ class Run:
         `needed` has, by step, the score that it must have reached by that step's validation.
         """
         self.keep(worker)
-        self._needed = needed
+        self._needed, self._is_trial = needed, True
         self.train()
         return not self.folder.events.last(Pruned)
 
@@ -190,6 +191,7 @@ class Run:
         A `nudge` other than 0 seeds a change of one ulp in the initial weights.
         """
         self._workers().work("probe", {"nudge": nudge})
+        self._dismiss_worker()
         self.folder.events.append(Probed())
 
     def evaluate(self) -> float:
@@ -199,6 +201,7 @@ class Run:
         if not (self.finished and (event := self.folder.events.last(Evaluated))):
             kept = self._kept_epoch()
             scores = self._with_restarts(lambda: self._workers().work("evaluate", kept)).result
+            self._dismiss_worker()
             event = report_test(self.folder, self._data, self._tokens, Evaluated.from_json(scores))
             self.folder.events.append(event)
             for warning in event.warnings or []:
@@ -212,6 +215,10 @@ class Run:
             else:
                 log.info("Test accuracy: %.2f%%", 100 * event.scores["test_accuracy"])
         return event.scores["test_accuracy"]
+
+    def _dismiss_worker(self) -> None:
+        if self._setup.kept and not self._is_trial:
+            self._setup.kept.dismiss()
 
     def _kept_epoch(self) -> dict[str, Any]:
         """What the saved model is checked against. Earlier releases recorded no outputs."""
@@ -240,7 +247,8 @@ class Run:
     def _workers(self) -> WorkerGroup:
         """The hosts are kept from first use to the run's end, so that Slurm queues it once."""
         if not self._group:
-            if not self._setup.kept:
+            # An accelerator must be free for whatever a program does between the steps.
+            if not self._setup.kept and self._settings.accelerator == "cpu":
                 self.keep(self._stack.enter_context(closing(KeptWorker())))
             self._group = self._stack.enter_context(
                 hosts.worker_group_of(self._setup, self._record)

@@ -44,6 +44,7 @@ class Delivery:
         self._receipt_lock, self._rewinds = threading.RLock(), 0
         self.progress = 0  # it counts the batches and the files that have been sent
         self.uploading = False
+        self.due = threading.Event()  # set it, and the uploader does not wait for its next turn
         self._from_the_start = False
         self.sent_elsewhere = self._receipt.get("store") != store.name and self.complete
         if self._receipt.get("store") != store.name:

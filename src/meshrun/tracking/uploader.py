@@ -26,6 +26,7 @@ class Uploader:
     def close(self) -> None:
         """Deliver the rest for as long as that makes progress. Warn if any is left."""
         self._closing.set()
+        self._delivery.due.set()
         delivery, sent = self._delivery, None
         # An upload has a timeout of its own, in proportion to its size.
         while self._thread.is_alive() and (delivery.uploading or sent != delivery.progress):
@@ -44,7 +45,8 @@ class Uploader:
         started, (shortest, longest) = time.monotonic(), _INTERVAL_SECONDS
         while not self._closing.is_set():
             self._push()
-            self._closing.wait(min(longest, max(shortest, (time.monotonic() - started) / 3)))
+            self._delivery.due.wait(min(longest, max(shortest, (time.monotonic() - started) / 3)))
+            self._delivery.due.clear()
         self._push()
 
     def _push(self) -> None:
