@@ -14,6 +14,7 @@ pytestmark = pytest.mark.heavy
 OPERATIONS = {
     "add": lambda a, b: a + b,
     "multiply": lambda a, b: a * b,
+    "square": lambda a, b: a**2 + b**1.0,
     "halve": lambda a, b: a / 2,
     "relu": lambda a, b: a.relu(),
     "transpose": lambda a, b: a.t(),

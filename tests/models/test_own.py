@@ -146,7 +146,7 @@ def test_a_final_softmax_trains_on_its_logits_however_sure(define, body, precisi
     define(body)
     factory.describe(MODEL, (4, 4, 1), 3)
     settings = SimpleNamespace(
-        model=MODEL, precision=precision, seed=0, augment=None, rewrites=False
+        model=MODEL, precision=precision, seed=0, augment=None, rewrites=False, remat=None
     )
     data = SimpleNamespace(image_shape=(4, 4, 1), classes="abc")
     model, _ = factory.create(settings, data, None, None, cut_trunk=False)

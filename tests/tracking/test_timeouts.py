@@ -1,4 +1,5 @@
 import os
+import threading
 import time
 from types import SimpleNamespace
 
@@ -26,5 +27,6 @@ def test_the_end_of_a_run_waits_for_an_upload_that_is_under_way(monkeypatch):
     delivery = SimpleNamespace(
         push=push, uploading=True, progress=0, complete=False, url=None, store=store
     )
+    delivery.due = threading.Event()
     uploader.Uploader(delivery, None).close()
     assert delivery.complete

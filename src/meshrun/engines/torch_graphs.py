@@ -80,6 +80,7 @@ def trace(
     for node in module.graph.find_nodes(op="call_function", target=aten.detach.default):
         node.replace_all_uses_with(node.args[0])
     module.graph.eliminate_dead_code()
+    _multiply_for_powers(module.graph)
     _compute_once(module)
     module.graph.eliminate_dead_code()
     if gathers_on_use:
@@ -144,6 +145,14 @@ def _owners(graph: Any) -> dict[Node, Node]:
             shares = node.target is operator.getitem and owners[node.args[0]] is not node.args[0]
         owners[node] = owners[node.all_input_nodes[0]] if shares and node.all_input_nodes else node
     return owners
+
+
+def _multiply_for_powers(graph: Any) -> None:
+    """The gradient of a square has a power of 1, which PyTorch computes as slowly as any other."""
+    for node in graph.find_nodes(op="call_function", target=aten.pow.Tensor_Scalar):
+        x, exponent = node.args
+        if exponent in (1, 2) and x.meta["val"].is_floating_point():
+            node.target, node.args = aten.mul.Tensor, (x, x if exponent == 2 else 1)
 
 
 def _compute_once(module: Any) -> None:
