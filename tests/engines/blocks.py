@@ -81,6 +81,16 @@ def subclassed():
     return keras.Model(ids, Stack()(ids))
 
 
+def recurrent():
+    import keras
+    from keras import layers
+
+    ids = keras.Input((7,), dtype="int32")
+    x = keras.ops.one_hot(ids, 11)
+    x = layers.LSTM(4, recurrent_dropout=0.5, return_sequences=True, unit_forget_bias=False)(x)
+    return keras.Model(ids, layers.Dense(11)(x))
+
+
 def steps(engine, build, by_block):
     import keras
 

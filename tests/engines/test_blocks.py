@@ -15,7 +15,9 @@ heavy, full = pytest.mark.heavy, pytest.mark.full
 @heavy
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(
-    "cases", ["gpt", pytest.param("convolutions subclassed", marks=full)], ids=["gpt", "others"]
+    "cases",
+    ["gpt", pytest.param("convolutions subclassed recurrent", marks=full)],
+    ids=["gpt", "others"],
 )
 def test_steps_by_block_are_those_of_the_whole_model(tmp_path, engine, cases):
     env = {"KERAS_BACKEND": ENGINES[engine].keras_backend, **ENGINES[engine].environment}

@@ -98,3 +98,20 @@ def test_one_matrix_is_whole_at_a_time_and_a_tied_ones_gradients_are_reduced_apa
     alive = [sum(nodes.index(x) <= at < last_use[x] for x in whole) for at in range(len(nodes))]
     assert max(alive) <= 2
     assert sum(node.target is SCATTER for node in nodes) == 6
+
+
+def test_a_gradient_that_is_written_in_place_is_reduced_only_afterwards():
+    import torch
+
+    from meshrun.engines import torch_graphs
+    from meshrun.engines.torch_collectives import SCATTER
+
+    def step(shard, x):
+        gradient = x * 2
+        gradient[0].zero_()
+        return [SCATTER(gradient.t(), 0, 2, "")]
+
+    inputs = torch.ones(2, 4), torch.ones(4, 4)
+    nodes = torch_graphs.trace(step, inputs, state=1, gathers_on_use=True).graph.nodes
+    order = [node.target for node in nodes]
+    assert order.index(torch.ops.aten.zero_.default) < order.index(SCATTER)

@@ -130,7 +130,15 @@ class JaxEngine(Compiler):
         weights = [*state.trainable, *state.non_trainable]
         self.gathers_by_block = jax_blocks.needs_gathering(weights, self._batch_axes)
         with jax_grouped.split_by_example(self._mesh):
-            compiled: Callable[..., Any] = jitted.lower(*arguments).compile()
+            try:
+                lowered = jitted.lower(*arguments)
+            except jax.errors.UnexpectedTracerError:
+                if not self.gathers_by_block:
+                    raise
+                # A layer keeps a tensor for another to read, so the model must be traced whole.
+                self.gathers_by_block = False
+                lowered = jitted.lower(*arguments)
+            compiled: Callable[..., Any] = lowered.compile()
         if not self._single_process:
             from meshrun.engines import jax_cluster
 

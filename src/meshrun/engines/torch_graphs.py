@@ -84,11 +84,7 @@ def trace(
     _compute_once(module)
     module.graph.eliminate_dead_code()
     if gathers_on_use:
-        changed = {
-            node for node in module.graph.nodes if _schema(node) and _schema(node).is_mutable
-        }
-        written = {node.args[0] for node in changed}
-        torch_schedule.gather_on_use(module.graph, state, changed | written)
+        torch_schedule.gather_on_use(module.graph, state, _overwritten(module.graph))
     _reuse_memory(module.graph, donated)
     module.recompile()
     return module
@@ -145,6 +141,14 @@ def _owners(graph: Any) -> dict[Node, Node]:
             shares = node.target is operator.getitem and owners[node.args[0]] is not node.args[0]
         owners[node] = owners[node.all_input_nodes[0]] if shares and node.all_input_nodes else node
     return owners
+
+
+def _overwritten(graph: Any) -> set[Node]:
+    """The nodes whose storage is written in place at some time."""
+    owners = _owners(graph)
+    changing = (node for node in graph.nodes if _schema(node) and _schema(node).is_mutable)
+    written = {owners[node.all_input_nodes[0]] for node in changing}
+    return {node for node in graph.nodes if owners[node] in written}
 
 
 def _multiply_for_powers(graph: Any) -> None:

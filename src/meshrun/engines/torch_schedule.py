@@ -14,21 +14,22 @@ _ADD = torch.ops.aten.add.Tensor
 
 def gather_on_use(graph: Any, state: int, changed: Collection[Node]) -> None:
     """The first `state` inputs are no part of the batch. `changed` are nodes written in place."""
-    _reduce_apart(graph)
+    _reduce_apart(graph, changed)
     of_batch = set(graph.find_nodes(op="placeholder")[state:]) | set(changed)
     for node in graph.nodes:
         if node.op == "output" or of_batch.intersection(node.all_input_nodes):
             of_batch.add(node)
-    _reduce_early(graph, of_batch)
+    _reduce_early(graph, of_batch, changed)
     _gather_late(graph, of_batch)
 
 
-def _reduce_apart(graph: Any) -> None:
+def _reduce_apart(graph: Any, changed: Collection[Node]) -> None:
     """A tied embedding's gradient as the head would stay whole until the backward pass's end."""
     for scatter in graph.find_nodes(op="call_function", target=SCATTER):
         total, *others = scatter.args
         terms, shape = total.all_input_nodes, total.meta["val"].shape
         is_sum = total.target is _ADD and not total.kwargs and len(total.users) == 1
+        is_sum = is_sum and not any(x in changed for x in (total, *terms))
         if is_sum and len(shape) > 1 and [x.meta["val"].shape for x in terms] == [shape] * 2:
             with graph.inserting_before(scatter):
                 parts = [graph.call_function(SCATTER, (term, *others)) for term in terms]
@@ -38,12 +39,14 @@ def _reduce_apart(graph: Any) -> None:
             graph.erase_node(total)
 
 
-def _reduce_early(graph: Any, of_batch: set[Node]) -> None:
+def _reduce_early(graph: Any, of_batch: set[Node], changed: Collection[Node]) -> None:
     """Autograd leaves the weights' own operations to the end, and keeps each gradient till then."""
     follows, placed = defaultdict[Node, list[Node]](list), dict[Node, None]()
     for scatter in graph.find_nodes(op="call_function", target=SCATTER):
         node = scatter
         while len(sources := [x for x in node.all_input_nodes if x in of_batch]) == 1:
+            if sources[0] in changed:  # what reads it must stay where it is
+                break
             (node,) = sources
         follows[node].append(scatter)
 

@@ -53,7 +53,7 @@ class WithAdapters:
 
     def _merged(self, given: Mapping[str, Tensor], path: str, numbers: Any) -> Tensor:
         """`numbers` is NumPy, or Keras's operations."""
-        if not (variable := self._adapted_by_path.get(path)):
+        if (variable := self._adapted_by_path.get(path)) is None:
             return given[path]
         a, b = (given[each] for each in adapter_paths(path))
         change = numbers.matmul(b, a) * self._scale

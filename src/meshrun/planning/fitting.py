@@ -60,7 +60,8 @@ class Fitting:
     def check(self, job: Job, plan: Plan) -> None:
         """Unless `device_memory` says what there is, the estimate's error is allowed for."""
         room, margin = self._room(job, plan), 1 if job.config.device_memory else _MOST_TOO_HIGH
-        if room.is_known and plan.peak_bytes_per_device > margin * room.bytes:
+        may_refuse = room.is_known and not job.resumes  # which may have trained as it is
+        if may_refuse and plan.peak_bytes_per_device > margin * room.bytes:
             with job.blame():
                 raise InputError(
                     f"device_memory: {self.too_large(job, plan)} To try it as it is, set "

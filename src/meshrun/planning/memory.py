@@ -16,6 +16,7 @@ from meshrun.sharding.plan import GATHERED_AT_ONCE, PlacedVariable, Plan, axes_o
 
 _ASSUMED_BYTES = 16 * 2**30  # a TPU v5e's, or a T4's
 _ON_AN_ACCELERATOR = 500 << 20  # its driver's context, kernels and workspaces
+_SPLIT_BY_TENSOR = 0.7  # of a block's activations: those between its two products
 
 
 class Room(NamedTuple):
@@ -32,7 +33,8 @@ def room(job: Job, hardware: Hardware, plan: Plan, given: int | None = None) -> 
         words = f"a device is taken to have {size(_ASSUMED_BYTES)} (device_memory sets that)"
         return Room(_ASSUMED_BYTES, words, is_known=False)
     if plan.accelerator != "cpu":
-        return Room(min(known), f"a device has {size(min(known))}")
+        least = min(known[: plan.devices])
+        return Room(least, f"a device has {size(least)}")
     in_a_process = plan.devices // plan.processes
     holders = [
         (
@@ -89,16 +91,38 @@ def _whole_at_once(plan: Plan, model: Footprint) -> tuple[int, int]:
 
 def _activations(job: Job, plan: Plan, model: Footprint) -> int:
     config, costs = job.config, ENGINES[job.config.engine].memory
-    rows = plan.batch_at_once // plan.ways(plan.batch_axes)
+    rows, share = plan.batch_at_once // plan.ways(plan.batch_axes), _share_of_context(job)
     scores = costs.scores if plan.accelerator != "gpu" or config.precision == "float32" else 0
-    kept = costs.saved * model.saved + scores * model.attention
+    kept = costs.saved * model.saved + scores * share * model.attention
     if config.remat:
         kept = model.between_blocks + costs.saved * model.saved_in_a_block
-        kept += scores * model.attention_in_a_block
-    kept += costs.in_use * max(model.largest, model.attention_in_a_block * bool(scores))
+        kept += scores * share * model.attention_in_a_block
+    kept += costs.in_use * max(model.largest, share * model.attention_in_a_block * bool(scores))
     kept *= 0.6 if config.precision == "bfloat16" else 1  # normalising and sums stay in float32
-    logits, context = rows * model.logits, job.profile.input_shape[0]
+    kept *= share * (1 - _SPLIT_BY_TENSOR + _SPLIT_BY_TENSOR / _ways_by_tensor(plan))
+    logits, context = round(rows * share * model.logits), job.profile.input_shape[0]
     count = count_parts(logits // 4, LOGITS_AT_ONCE[plan.accelerator], context)
     if model.weights_of_head and count > 1:  # each part has a gradient of the head
         logits = logits // count + model.weights_of_head // costs.logits
     return round(rows * (kept + math.prod(job.profile.input_shape)) + costs.logits * logits)
+
+
+def _share_of_context(job: Job) -> float:
+    """Padded rows are cut to the first length that holds the longest text."""
+    if not (job.text and job.config.rewrites):
+        return 1
+    task = job.text.task
+    lengths = job.text.tokens.rows("train", task.context).lengths
+    longest = task.context if lengths is None else min(task.context, lengths.max(initial=0))
+    return min(length for length in task.lengths if length >= longest) / task.context
+
+
+def _ways_by_tensor(plan: Plan) -> int:
+    """Into how many parts most of the weights are split, along axes that leave the batch whole."""
+    split = [
+        variable
+        for variable in plan.variables
+        if any(set(axes_of(entry)) - set(plan.batch_axes) for entry in variable.spec)
+    ]
+    is_most = _bytes(split, whole=True) > _bytes(plan.variables, whole=True) / 2
+    return plan.devices // plan.ways(plan.batch_axes) if is_most else 1

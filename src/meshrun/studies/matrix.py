@@ -145,7 +145,7 @@ def _of_engine(job: Job, hardware: Hardware, choice: Choice) -> list[Cell]:
 def _plans_of(job: Job) -> list[str]:
     engine, sharding = ENGINES[job.config.engine], job.config.sharding
     any_rules = engine.shards_weights and not engine.only_fsdp
-    own = not sharding or any_rules or (sharding == "fsdp" and engine.shards_weights)
+    own = sharding in ([], "auto") or any_rules or (sharding == "fsdp" and engine.shards_weights)
     able = {"data": True, "2d": any_rules, "fsdp": engine.shards_weights, "own": own}
     is_gpt = job.config.model["name"] == "gpt"
     able[TENSOR_PARALLEL] = any_rules and is_gpt and TENSOR_PARALLEL in job.params.variants

@@ -100,7 +100,8 @@ class Trainer(Setup):
         for variable in self._model.trainable:  # a ReLU may turn NaN into 0, and so hide it
             if not np.isfinite(weights[variable.path]).all():
                 raise diverged(variable.path, math.nan, kept_step)
-        self._save_model(weights)
+        digest, warnings = weights_sha256(weights), self._unsettled(weights, kept_step)
+        self._save_model(weights)  # a probe then removes the checkpoint that they are read from
         speed, flops = position.speed, self._traced.flops
         assert speed
         tokens = self._text.mean_length if self._text else None
@@ -118,9 +119,9 @@ class Trainer(Setup):
                 tokens_per_second=tokens and tokens * speed.examples_per_second,
                 flops_per_example=flops,
                 flops_per_second=flops * speed.examples_per_second,
-                weights_sha256=weights_sha256(weights),
+                weights_sha256=digest,
                 peak_device_memory_bytes=self._engine.peak_memory(),
-                warnings=self._unsettled(weights, kept_step),
+                warnings=warnings,
             )
         )
 

@@ -117,6 +117,8 @@ class RunJobs:
         from meshrun.training.evaluation import evaluate
         from meshrun.training.saved_check import Kept, SavedModelCheck
 
+        if not self._record.parent:  # no trial follows, and TensorFlow's step holds its state
+            _compilations.cache_clear()
         engine, settings, data = self._engine, self._record.settings, self._data
         shared, check = (engine, self._plan, self._folder, data.objective()), None
         if validated:
@@ -152,8 +154,11 @@ def trace(cache: str, most_loaded: int | None, **request: Any) -> dict[str, Any]
     from meshrun.models.torch.outline import outline
 
     given = request["model"], request["shape"], request["classes"], request.get("text")
-    if most_loaded is not None and (found := outline(*given, most_loaded)):
-        return {"outline": found}
+    try:
+        if most_loaded is not None and (found := outline(*given, most_loaded)):
+            return {"outline": found}
+    except Exception:  # it may read its weights as it is built. A real fault comes again below
+        traceback.print_exc()
     file = export(cache=Path(cache), **request)
     return {"file": file.name} if file else {}
 

@@ -46,7 +46,10 @@ def values_of(x: keras.KerasTensor, free: int) -> int:
 
 
 def is_container(operation: Any, model: keras.Model) -> bool:
-    has_layers = bool(getattr(operation, "_layers", None))
+    """A recurrent layer is none: its cell keeps a dropout mask from one call to the next."""
+    has_layers = bool(getattr(operation, "_layers", None)) and not isinstance(
+        operation, keras.layers.RNN
+    )
     return has_layers and _matrices(operation) > _MOST_OF_MATRICES * _matrices(model)
 
 
@@ -139,10 +142,7 @@ class Blocks:
 
         def other(variable: keras.Variable) -> Tensor:
             if self._recompute and variable.trainable:
-                raise InputError(
-                    f"remat: a layer uses {variable.path}, which is not among its weights. Make "
-                    "it an attribute of that layer, or pass it as an argument."
-                )
+                raise _not_its_own(f"uses {variable.path},")
             return outer.get_current_value(variable)
 
         def run(weights: list[Tensor], given: Any) -> Any:
@@ -152,6 +152,8 @@ class Blocks:
             with self._inside(context), scope, draws.in_use(), softmaxes.watched():  # noqa: SIM117
                 with self._entered(is_first):
                     results = _with_masks(function(_masked(*masked)))
+            if scope.state_mapping.keys() - owned.keys():
+                raise _not_its_own("assigns a variable")
             if is_first:
                 self._draws.follow(draws)
             now = (scope.state_mapping[key] for key in owned)
@@ -181,6 +183,13 @@ class Blocks:
             self._within = False
             for name, value in outer.items():
                 global_state.set_global_attribute(name, value)
+
+
+def _not_its_own(action: str) -> InputError:
+    return InputError(
+        f"model: a layer {action} which is not among its weights, so it cannot run as a block, "
+        "for remat or fsdp. Make the variable an attribute of that layer."
+    )
 
 
 def _with_masks(nested: Any) -> tuple[Any, list[Any]]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -16,11 +17,17 @@ def _int32(value: int) -> int:
     return int(np.uint32(value & 0xFFFFFFFF).view(np.int32))
 
 
+def _shifted(x: Tensor, shift: int) -> Tensor:
+    """Shifted by a plain number, a tensor of PyTorch/XLA has 64 bits, and may claim to have 32."""
+    on_xla = keras.backend.backend() == "torch" and x.device.type == "xla"
+    return ops.right_shift(x, ops.full_like(x, shift) if on_xla else shift)
+
+
 def _scramble(x: Tensor) -> Tensor:
     """MurmurHash3's finaliser, in int32: the one integer type that wraps alike on every engine."""
     for shift, factor in [(16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)]:
         # The mask turns a shift that copies the sign into one that does not.
-        x = (x ^ (ops.right_shift(x, shift) & ((1 << (32 - shift)) - 1))) * _int32(factor)
+        x = (x ^ (_shifted(x, shift) & ((1 << (32 - shift)) - 1))) * _int32(factor)
     return x
 
 
@@ -36,8 +43,6 @@ def draws_by_place(keys: Tensor, shape: Sequence[int], salt: int) -> Tensor:
     so a text has the same ones however far it is padded."""
     places = ops.reshape(_scramble(keys ^ _int32(salt)), [-1, *[1] * len(shape)])
     for axis, length in enumerate(shape):
-        if length == 1:  # it would add 0, which PyTorch/XLA takes for a scalar of 64 bits
-            continue
         spread = np.arange(length, dtype=np.uint64) * np.uint64(randomness.key("axis", axis) | 1)
         along = spread.astype(np.int32).reshape(-1, *[1] * (len(shape) - axis - 1))
         places = places + ops.convert_to_tensor(along)

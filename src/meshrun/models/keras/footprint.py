@@ -64,10 +64,10 @@ def _sizes(nodes: list[Node], side: int, head: Head | None, learning: set[int]) 
             saved, sizes.saved[id(node)] = [], sizes.results / 4
         elif kind == "DotProductAttention":
             sizes.scores += math.prod(n or side for n in inputs[0].shape[1:3]) * side
-        elif getattr(layer, "activation", None) not in (None, keras.activations.linear):
-            saved = [*inputs, *node.outputs]
         elif getattr(layer, "_layers", None):
             sizes.saved[id(node)] = _within(layer, side)
+        elif getattr(layer, "activation", None) not in (None, keras.activations.linear):
+            saved = [*inputs, *node.outputs]
         sizes.saved |= {id(x): values_of(x, side) for x in saved}
     return sizes
 

@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.nn.parameter import is_lazy
 
 _LEAST_BYTES, _MOST_IN_MEMORY = 1 << 20, 64 << 20
@@ -18,19 +21,32 @@ has_values = ContextVar("has_values", default=True)
 
 @contextmanager
 def in_files(folder: Path) -> Iterator[None]:
-    """Beyond the first few, parameters move to mapped files, which the system pages in and out."""
-    held = 0
+    """Beyond the first few, parameters move to mapped files, which the system pages in and out.
+
+    A copied layer's parameters are never registered, so they move when the layer is.
+    """
+    sizes: dict[int, int] = {}
 
     def move(module: Any, name: str, parameter: Any) -> None:
-        nonlocal held
         if is_lazy(parameter) or parameter.is_meta or parameter.nbytes < _LEAST_BYTES:
             return
-        held += parameter.nbytes
-        if held > _MOST_IN_MEMORY and parameter.is_contiguous() and not parameter.is_shared():
+        sizes[id(parameter)] = parameter.nbytes
+        if (
+            sum(sizes.values()) > _MOST_IN_MEMORY
+            and parameter.is_contiguous()
+            and not parameter.is_shared()
+        ):
             parameter.data = _mapped_like(parameter, folder).copy_(parameter.data)
 
+    def move_all(parent: Any, name: str, module: Any) -> None:
+        for parameter in module.parameters() if module is not None else ():
+            move(module, name, parameter)
+
     folder.mkdir(parents=True, exist_ok=True)
-    with register_module_parameter_registration_hook(move):
+    with (
+        register_module_parameter_registration_hook(move),
+        register_module_module_registration_hook(move_all),
+    ):
         yield
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 from transformers import AutoImageProcessor, AutoModelForImageClassification
 
 from meshrun.errors import InputError
-from meshrun.models.torch import built
+from meshrun.models.torch import built, storage
 from meshrun.models.torch.from_transformers.loading import Loader, for_export
 from meshrun.models.torch.preprocessing import Preprocessing
 
@@ -84,7 +84,8 @@ def _take_weights(module: Any, source: Any, fresh: Sequence[str]) -> list[str]:
             values[path] = _resampled(values[path], _grid(source.config), _grid(module.config))
         else:
             raise InputError(f"model.config: the pretrained {path} fits no other image_size.")
-    module.load_state_dict(values)
+    if storage.has_values.get():
+        module.load_state_dict(values)
     return resampled
 
 
