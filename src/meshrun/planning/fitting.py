@@ -43,6 +43,8 @@ class Fitting:
             return whole, replace(plan, reason=f"sharding: auto is {reason}, and {room.words}.")
         if not self._can_shard(job, plan):
             reason = f"replicated, since {job.config.engine} cannot split weights on this mesh"
+            if plan.mesh.get("data", 1) == 1:
+                reason = "replicated, since the axis data has no devices to split weights over"
             return whole, replace(plan, reason=f"sharding: auto is {reason}.")
         plan = self._plan(split := _changed(job, {"sharding": "fsdp"}), layouts)
         reason = f"fsdp, which needs {size(plan.peak_bytes_per_device)}. {needs}, and {room.words}"
