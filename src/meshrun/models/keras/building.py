@@ -116,8 +116,11 @@ def save(
     name = "probabilities"
     while any(layer.name == name for layer in model.layers):
         name += "_"
-    output = keras.layers.Softmax(name=name)(model.outputs[0]) if add_softmax else model.outputs[0]
+    with unallocated():  # or the torch back end makes every variable
+        output = model.outputs[0]
+        output = keras.layers.Softmax(name=name)(output) if add_softmax else output
+        saved = keras.Model(model.inputs[0], output, name=model.name)
     references = lambdas.References(RunFolder(path.parent).code)
     with atomic(path) as draft, references.in_use():
-        files.write(keras.Model(model.inputs[0], output, name=model.name), weights, draft)
+        files.write(saved, weights, draft)
         references.add_loader()
