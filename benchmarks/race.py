@@ -12,7 +12,7 @@ from functools import partial
 from benchmarks import figures, harness, scripts
 from meshrun.engines import ENGINES
 
-_GOAL = 0.99
+_GOAL, _MOST = 0.99, 1.15
 
 
 def main() -> None:
@@ -52,6 +52,12 @@ def main() -> None:
             f"  {name:<24}{figures.spread(times, '.1f'):<22} s; {reached} of {len(times)} reached "
             f"{_GOAL:.0%}, with {figures.spread(accuracies[name], '.2%')}"
         )
+    rates = {name: [1 / each for each in times] for name, times in seconds.items()}
+    if (best := figures.fastest(rates, "meshrun")) and (
+        script := figures.fastest(rates, "PyTorch")
+    ):
+        figures.judge(seconds, best, script, None)
+        print(f"  The target is at most {_MOST}.")
 
 
 if __name__ == "__main__":

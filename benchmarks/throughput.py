@@ -21,6 +21,12 @@ from meshrun.engines import ENGINES
 
 # The least that the best engine must have of the best PyTorch loop, and JAX's of Keras's.
 TARGETS = {"sharded_cnn": (1.25, 2.0), "mnist": (0.9, 2.0), "resnet50": (0.9, None)}
+_JAX_ON_RESNET = 0.7  # of the best PyTorch loop
+_AVX2 = {
+    **dict.fromkeys(["ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"], "AVX2"),
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2 --xla_cpu_prefer_vector_width=256",
+}
 Contender = scripts.Script | live_run.LiveRun
 
 
@@ -100,6 +106,9 @@ def measure(name: str, rounds: int, seconds: float, only: Sequence[str]) -> bool
         figures.judge(speeds, *best, of_torch),
         figures.judge(speeds, "meshrun, jax", "Keras fit, JAX", of_keras),
         figures.judge(speeds, "meshrun, jax", "JAX loop", None),
+        figures.judge(
+            speeds, "meshrun, jax", best[1], _JAX_ON_RESNET if name == "resnet50" else None
+        ),
         figures.judge(speeds, "meshrun, tensorflow", "Keras fit, TensorFlow", 1),
     ]
     return any(missed)
@@ -111,7 +120,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=2, help="of a turn")
     parser.add_argument("--only", nargs="+", default=[], help="contenders, as the table names them")
+    parser.add_argument("--avx2", action="store_true", help="cap all libraries at AVX2")
     given = parser.parse_args()
+    os.environ.update(_AVX2 if given.avx2 else {})
     print(f"{os.cpu_count()} cores; {given.rounds} rounds of {given.seconds:g} s each.", flush=True)
     missed = [measure(name, given.rounds, given.seconds, given.only) for name in given.models]
     sys.exit(any(missed))

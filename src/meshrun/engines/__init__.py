@@ -26,11 +26,8 @@ class MemoryCosts:
 
     runtime: int  # bytes of a process that trains a tiny model
     an_operation: int  # bytes that tracing and compiling leave for each of a model's
-    saved: float  # copies of what the backward pass needs
     scores: float  # copies of attention's scores
-    in_use: float  # temporary copies of the largest tensor
-    logits: int  # copies of those that are computed at once
-    reused: float  # the share of freed activations that gradients then take
+    unfreed: float = 0  # the share of activations that a CPU holds in spite of `remat`
     states: int = 1  # copies of the weights and the optimizer's slots
 
 
@@ -66,7 +63,7 @@ ENGINES = {
             ),
             "tpu": Need(("libtpu", "libtpu-nightly"), ("jax[tpu]>=0.10.2,<0.11",), "tpu"),
         },
-        memory=MemoryCosts(330 << 20, 500 << 10, 1, 2, 4, 3, 0),
+        memory=MemoryCosts(330 << 20, 450 << 10, scores=2.5),
     ),
     "tensorflow": EngineInfo(
         module="meshrun.engines.tensorflow",
@@ -86,7 +83,7 @@ ENGINES = {
             # There is no later build for TPUs. The engine runs on this version too.
             "tpu": Need(("tensorflow-tpu",), ("tensorflow-tpu==2.20.*",), replaces_engine=True),
         },
-        memory=MemoryCosts(400 << 20, 500 << 10, 1, 2, 4, 3, 0),
+        memory=MemoryCosts(400 << 20, 400 << 10, scores=2.5),
         shards_weights=False,
         spreads_over_cores=True,
         one_process_on={"tpu": "its TPUStrategy drives a pod from one process"},
@@ -106,7 +103,7 @@ ENGINES = {
             ),
             "tpu": "it has no TPU back end, and torch_xla has",
         },
-        memory=MemoryCosts(400 << 20, 200 << 10, 1, 0, 4, 3, 0),
+        memory=MemoryCosts(400 << 20, 150 << 10, scores=0),
         only_fsdp=True,
         spreads_over_cores=True,
         environment={"KERAS_TORCH_DEVICE": "cpu"},
@@ -119,7 +116,7 @@ ENGINES = {
             "gpu": "it has no CUDA back end",
             "tpu": Need(("libtpu", "libtpu-nightly"), ("torch-xla[tpu]>=2.9,<2.10",), "torch-tpu"),
         },
-        memory=MemoryCosts(600 << 20, 500 << 10, 1, 2, 4, 3, 0, states=2),
+        memory=MemoryCosts(600 << 20, 500 << 10, scores=2, unfreed=0.7, states=2),
         beside=("torch",),
         leaves_devices_out=False,
         one_process_on={"cpu": "its all-reduce across CPU hosts returns its input unchanged"},

@@ -10,10 +10,12 @@ CORES = "MESHRUN_WORKER_CORES"
 # A step frees and asks for the same large buffers again. By default glibc hands them back to the
 # kernel, which then faults every page in anew. Other C libraries ignore these.
 _MALLOC = {"mmap_threshold": 32 << 20, "trim_threshold": 1 << 40, "hugetlb": 1}
+# What one block frees must serve the next: on another thread, and between small cached chunks.
+_WITH_REMAT = {"tensorflow": {"arena_max": 1}, "torch": {"tcache_count": 0, "mxfast": 0}}
 _M_MMAP_THRESHOLD = -3  # as in malloc.h
 
 
-def variables(engine: str, accelerator: str, cores: int) -> dict[str, str]:
+def variables(engine: str, accelerator: str, cores: int, remat: bool = False) -> dict[str, str]:
     """`cores` is the worker's share of the machine's."""
     env = {"KERAS_BACKEND": ENGINES[engine].keras_backend, **ENGINES[engine].environment}
     env["PYTHONUNBUFFERED"] = "1"  # or a killed worker's last output would be lost
@@ -25,7 +27,8 @@ def variables(engine: str, accelerator: str, cores: int) -> dict[str, str]:
         env["TPU_ACCELERATOR_TYPE"] = "v6e-1"
     if accelerator == "cpu":
         env |= {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
-        tunables = [f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()]
+        malloc = _MALLOC | (_WITH_REMAT.get(engine, {}) if remat else {})
+        tunables = [f"glibc.malloc.{name}={value}" for name, value in malloc.items()]
         env |= _prepended("GLIBC_TUNABLES", ":", tunables)
         env |= _prepended("XLA_FLAGS", " ", ["--xla_cpu_prefer_vector_width=512"])
         if engine == "tensorflow" and platform.machine() == "x86_64":

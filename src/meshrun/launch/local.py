@@ -27,6 +27,7 @@ class WorkerSpec(NamedTuple):
     cores: int | None = None  # its share of the machine's; by default all
     env: Mapping[str, str] = {}
     grace_seconds: float = 10
+    remat: bool = False
 
 
 def run_worker(
@@ -64,7 +65,8 @@ def started_worker(
         write_json(file, {**request, "code": spec.code and str(spec.code)})
         # -P keeps the workspace's files from shadowing the worker's imports.
         command = [spec.python, "-P", "-m", "meshrun.training.worker", str(file), str(reply)]
-        env = variables(spec.engine, spec.accelerator, spec.cores or cpu_cores()) | dict(spec.env)
+        env = variables(spec.engine, spec.accelerator, spec.cores or cpu_cores(), spec.remat)
+        env |= spec.env
         env["KERAS_HOME"] = name  # the user's keras.json could change the float type
         if spec.python != sys.executable:
             env["PYTHONPATH"] = _path_with_meshrun(scratch / "source")

@@ -154,6 +154,7 @@ class Supervisor:
             cores=max(1, cpu_cores() // sharing),
             env=self._own_gpus(settings, hosts),
             grace_seconds=0,  # a stop with a checkpoint is asked for through the host files
+            remat=bool(settings.remat),
         )
         events = os.devnull if self._host else str(self._files.path / order["events"])
         arguments = {"paths": setup.paths | {"events": events}, **order["arguments"]}

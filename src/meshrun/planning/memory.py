@@ -16,6 +16,7 @@ from meshrun.sharding.plan import GATHERED_AT_ONCE, PlacedVariable, Plan, axes_o
 
 _ASSUMED_BYTES = 16 * 2**30  # a TPU v5e's, or a T4's
 _ON_AN_ACCELERATOR = 500 << 20  # its driver's context, kernels and workspaces
+_OF_THE_LARGEST, _OF_LOGITS = 6, 3  # temporary copies
 _SPLIT_BY_TENSOR = 0.7  # of a block's activations: those between its two products
 
 
@@ -63,8 +64,6 @@ def parts(job: Job, plan: Plan, model: Footprint) -> dict[str, int]:
     by_length = job.text and len(job.text.task.lengths) > 1 and job.config.rewrites and on_cpu
     has_sums = bool(plan.accumulate > 1 or by_length)
     activations, gradients = _activations(job, plan, model), _bytes(trainable)
-    # The backward pass frees activations as it makes gradients, and uses some of that memory again.
-    gradients -= round(costs.reused * min(gradients, activations))
     runtime = costs.runtime + costs.an_operation * model.operations
     return {
         "weights": costs.states * weights + gathered,
@@ -93,18 +92,19 @@ def _activations(job: Job, plan: Plan, model: Footprint) -> int:
     config, costs = job.config, ENGINES[job.config.engine].memory
     rows, share = plan.batch_at_once // plan.ways(plan.batch_axes), _share_of_context(job)
     scores = costs.scores if plan.accelerator != "gpu" or config.precision == "float32" else 0
-    kept = costs.saved * model.saved + scores * share * model.attention
+    kept = model.saved + scores * share * model.attention
     if config.remat:
-        kept = model.between_blocks + costs.saved * model.saved_in_a_block
-        kept += scores * share * model.attention_in_a_block
-    kept += costs.in_use * max(model.largest, share * model.attention_in_a_block * bool(scores))
+        least = kept * costs.unfreed * (plan.accelerator == "cpu")
+        block = model.saved_in_a_block + scores * share * model.attention_in_a_block
+        kept = max(least, model.between_blocks + block)
+    kept += _OF_THE_LARGEST * max(model.largest, share * model.attention_in_a_block * bool(scores))
     kept *= 0.6 if config.precision == "bfloat16" else 1  # normalising and sums stay in float32
     kept *= share * (1 - _SPLIT_BY_TENSOR + _SPLIT_BY_TENSOR / _ways_by_tensor(plan))
     logits, context = round(rows * share * model.logits), job.profile.input_shape[0]
     count = count_parts(logits // 4, LOGITS_AT_ONCE[plan.accelerator], context)
     if model.weights_of_head and count > 1:  # each part has a gradient of the head
-        logits = logits // count + model.weights_of_head // costs.logits
-    return round(rows * (kept + math.prod(job.profile.input_shape)) + costs.logits * logits)
+        logits = logits // count + model.weights_of_head // _OF_LOGITS
+    return round(rows * (kept + math.prod(job.profile.input_shape)) + _OF_LOGITS * logits)
 
 
 def _share_of_context(job: Job) -> float:

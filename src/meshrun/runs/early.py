@@ -29,6 +29,7 @@ def early_worker(job: Job, layout: Layout) -> Iterator[KeptWorker]:
                 workspace.root,
                 cores=cpu_cores(),
                 grace_seconds=0,
+                remat=config.remat,
             )
             worker.start_early(spec, Path(scratch))
         yield worker
