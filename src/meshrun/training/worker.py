@@ -223,9 +223,12 @@ def main(request_path: str, reply_path: str) -> None:
 
 def _import_ahead(engine: str) -> None:
     """None of these takes a device. If one fails, it fails again for the job, which reports it."""
+    gc.disable()
     with suppress(Exception):
         for module in (engines.ENGINES[engine].module, "meshrun.training.components"):
             importlib.import_module(module)
+    gc.freeze()  # so that no later collection scans the libraries
+    gc.enable()
 
 
 def _work_in_group(request: dict[str, Any], reply_path: Path) -> None:
