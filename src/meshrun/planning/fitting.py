@@ -118,5 +118,5 @@ class Fitting:
             if config.accumulate > 1:
                 more["accumulate"] = 1
             if each % factor and not config.batch_size_per_device:
-                more["batch_size"] = factor * plan.ways(plan.batch_axes)
+                more["batch_size"] = (each + -each % factor) * plan.ways(plan.batch_axes)
             yield from (more, more | remat)
