@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from tests import published
 from tests.modules import MODULE
 from tests.workspaces import events, read
 
@@ -117,3 +118,12 @@ def test_a_run_records_what_auto_chose_and_resumes_with_remat(shell):
     record = read(shell.root / "auto/run.json")
     assert (record["asked"]["sharding"], record["experiment"]["sharding"]) == ("auto", [])
     assert shell.json(*command, "--resume", "--set=remat=true")["steps"] > 2
+
+
+@pytest.mark.full
+def test_a_pretrained_vit_is_planned_at_the_datas_size_without_its_weights(shell):
+    published.transformers_model(shell.root / "vit", "vit", **published.VIT)
+    (shell.root / "vit/model.safetensors").unlink()
+    plan = shell.json("plan", "own", "--set=model={name: transformers, id: vit}")
+    shapes = {each["path"]: each["shape"] for each in plan["variables"]}
+    assert shapes["vit.embeddings.position_embeddings"] == [1, 1 + (12 // 4) ** 2, 16]

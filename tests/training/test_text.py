@@ -101,3 +101,9 @@ def test_under_lora_a_classifiers_new_head_trains():
     adapters = [f"block_0_mlp_in/kernel.lora_{each}" for each in "AB"]
     trained = [each["path"] for each in variables if each["trainable"]]
     assert trained == ["logits/kernel", "logits/bias", *adapters]
+
+
+@full
+def test_lora_trains_on_a_keras_model_and_alike_with_remat(train):
+    lora = "model.lora={rank: 2, match: mlp_in}", PLAIN
+    assert figures(train(*lora, "remat=true")) == pytest.approx(figures(train(*lora)), abs=2e-5)
