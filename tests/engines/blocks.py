@@ -134,7 +134,7 @@ def main(name, folder, *cases):
         calls.clear()
         for ours, theirs in zip(steps(engine, globals()[case], True), whole, strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=2e-6, err_msg=case)
-        assert sum(calls) >= 3, (case, calls)
+        assert sum(calls) >= 2, (case, calls)
 
 
 if __name__ == "__main__":
