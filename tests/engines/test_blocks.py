@@ -24,6 +24,13 @@ def test_steps_by_block_are_those_of_the_whole_model(tmp_path, engine, cases):
     Shell(tmp_path, **env).run(sys.executable, "-P", blocks.__file__, engine, ".", *cases.split())
 
 
+@heavy
+@full
+def test_a_second_run_on_jax_does_not_deadlock_on_the_first_ones_cache(tmp_path):
+    for _ in range(2):
+        Shell(tmp_path).run(sys.executable, "-P", blocks.__file__, "jax", ".", "recurrent")
+
+
 def test_a_residual_network_is_cut_after_each_sum_though_a_mask_lives_throughout():
     operations = [Operation(["ids"], {"mask": 99}, False, False)]
     operations += [Operation(["ids"], {(0, "sum"): 8}, True, True)]

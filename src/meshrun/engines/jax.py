@@ -2,7 +2,7 @@
 so BatchNorm and the gradients see the global batch."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,7 @@ def start(layout: Layout, options: Options) -> "JaxEngine":
 
 class JaxEngine(Compiler):
     runs_ahead = True
+    _has_branches = False  # the program that is being traced has conditionals or loops of ours
 
     def __init__(self, layout: Layout) -> None:
         each, self._single_process = layout.devices // layout.processes, layout.processes == 1
@@ -71,10 +72,12 @@ class JaxEngine(Compiler):
     ) -> list[Array]:
         if not (recompute or self.gathers_by_block):
             return function(weights, inputs)
+        self._has_branches = True
         block = jax_blocks.checkpointed(function, self._gathered, recompute)
         return jax_blocks.apart(block, weights, inputs) if self._on_cpu else block(weights, inputs)
 
     def summed(self, function: Block, weights: list[Array], parts: list[Array]) -> Array:
+        self._has_branches = True
         return jax_blocks.summed(function, list(map(self._gathered, weights)), parts)
 
     def _gathered(self, weight: Array) -> Array:
@@ -129,6 +132,7 @@ class JaxEngine(Compiler):
     def _compiled(self, jitted: Any, state: State, arguments: Any) -> Callable[..., Any]:
         weights = [*state.trainable, *state.non_trainable]
         self.gathers_by_block = jax_blocks.needs_gathering(weights, self._batch_axes)
+        self._has_branches = False
         with jax_grouped.split_by_example(self._mesh):
             try:
                 lowered = jitted.lower(*arguments)
@@ -138,6 +142,9 @@ class JaxEngine(Compiler):
                 # A layer keeps a tensor for another to read, so the model must be traced whole.
                 self.gathers_by_block = False
                 lowered = jitted.lower(*arguments)
+        # Loaded from the cache, a program with collectives in branches can deadlock on CPU devices.
+        may_deadlock = self._has_branches and self._on_cpu and self._mesh.size > 1
+        with jax_cache.bypassed() if may_deadlock else nullcontext():
             compiled: Callable[..., Any] = lowered.compile()
         if not self._single_process:
             from meshrun.engines import jax_cluster

@@ -3,6 +3,7 @@
 JAX's own writes an entry in place, so a kill can truncate it, and never replaces a damaged one.
 """
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import jax
@@ -10,6 +11,7 @@ from jax._src import compilation_cache
 from jax._src.compilation_cache_interface import CacheInterface
 
 from meshrun.cache_files import read_cached, write_cached
+from meshrun.models.keras.interception import replaced
 
 
 class _Checked(CacheInterface):
@@ -21,6 +23,11 @@ class _Checked(CacheInterface):
 
     def put(self, key: str, value: bytes) -> None:
         write_cached(self._path / key, value)
+
+
+def bypassed() -> AbstractContextManager[None]:
+    """Whatever is compiled in this block is not read from any cache."""
+    return replaced({(compilation_cache, "get_executable_and_time"): lambda *_, **__: (None, None)})
 
 
 def use(folder: Path) -> None:
