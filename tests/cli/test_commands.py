@@ -95,11 +95,12 @@ def test_a_plan_for_256_devices_needs_none_of_them_and_warns_if_it_will_not_fit(
     shell = new_workspace(params=None)
     command = ["plan", "resnet50-synthetic", "--set=accelerator=tpu", "--set=devices=256"]
     command.append("--set=python=/on/the/tpu/host/bin/python")
-    whole = shell.json(*command, "--device-memory=14.1GB")
+    too_little = f"--device-memory={shell.json(*command)['peak_bytes_per_device'] // 10**6 - 1}MB"
+    whole = shell.json(*command, too_little)
     assert whole["bytes_per_device"] == 4 * (2 * 25_557_032 + 53_120)  # as torchvision counts
     assert "cannot train this plan" in whole["warnings"][0]
     assert "will not fit" in whole["warnings"][1]
-    split = shell.json(*command, "--device-memory=14.1GB", "--set=sharding=fsdp")
+    split = shell.json(*command, too_little, "--set=sharding=fsdp")
     assert split["bytes_per_device"] < whole["bytes_per_device"] / 20
     assert len(split["warnings"]) == 1
     drawn = shell.run("meshrun", *command, "--set=batch_size_per_device=1024")
