@@ -105,7 +105,7 @@ def test_a_plan_for_256_devices_needs_none_of_them_and_warns_if_it_will_not_fit(
     assert len(split["warnings"]) == 1
     drawn = shell.run("meshrun", *command, "--set=batch_size_per_device=1024")
     assert "253 more" in drawn.stdout
-    assert "Lower the batch" in drawn.stderr
+    assert "--set remat=true --set accumulate=" in drawn.stderr
     assert "taken to have 17.2 GB" in drawn.stderr
 
 
