@@ -11,7 +11,7 @@ from meshrun.models.interface import Block, Tensor
 Barrier = Callable[[list[Tensor]], list[Tensor]]
 
 
-def gradients(loss: Tensor, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+def gradients(loss: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
     """On this thread, whose settings of Keras a recomputed block needs."""
     with torch.autograd.set_multithreading_enabled(False):
         return list(torch.autograd.grad(loss, weights, materialize_grads=True))

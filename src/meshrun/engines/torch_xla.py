@@ -137,7 +137,7 @@ class TorchXlaEngine(Compiler):
         def step(state: State, batch: Batch, clock: Clock) -> tuple[State, Array]:
             trainable = [weight.detach().requires_grad_() for weight in state.trainable]
             loss, (figures, non_trainable) = program.loss(trainable, state.non_trainable, batch)
-            gradients = list(torch_blocks.gradients(loss, trainable))
+            gradients = torch_blocks.gradients(loss, trainable)
             with torch.no_grad():
                 state = state._replace(non_trainable=non_trainable)
                 return program.update(state, gradients, figures, clock, Shards())

@@ -1,6 +1,6 @@
 """What a training step keeps of one example, from a model's graph. Planning scales it."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from meshrun.formats.document import Document
@@ -33,9 +33,8 @@ class Footprint(Document):
     weights_of_head: int  # 0 if the logits cannot be computed in parts
 
     @classmethod
-    def of(
-        cls, blocks: Iterable[BlockSizes], logits: int, head: Mapping[Hashable, int]
-    ) -> "Footprint":
+    def of(cls, blocks: Iterable[BlockSizes], logits: int, head: int) -> "Footprint":
+        """`logits` and `head` count values: one example's logits, and the head's weights."""
         blocks = list(blocks)
         saved = {name: count for block in blocks for name, count in block.saved.items()}
         return cls(
@@ -48,5 +47,5 @@ class Footprint(Document):
             largest=4 * max(block.largest for block in blocks),
             operations=sum(block.operations for block in blocks),
             logits=4 * logits,
-            weights_of_head=4 * sum(head.values()),
+            weights_of_head=4 * head,
         )

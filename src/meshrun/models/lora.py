@@ -30,16 +30,15 @@ class WithAdapters:
         """`planned` has the shape of each path of the plan, and so tells where the adapters are."""
         self._model, self._seed, self._output_axis = model, seed, output_axis
         self._scale = lora.get("alpha", lora["rank"]) / lora["rank"]
-        self._adapted = [v for v in model.trainable if adapter_paths(v.path)[0] in planned]
-        self._adapted_by_path = {variable.path: variable for variable in self._adapted}
+        self._adapted = {v.path: v for v in model.trainable if adapter_paths(v.path)[0] in planned}
         self._adapters = {
             path: PlainVariable(path, tuple(planned[path]))
-            for variable in self._adapted
-            for path in adapter_paths(variable.path)
+            for adapted in self._adapted
+            for path in adapter_paths(adapted)
         }
         rest = (v for v in model.trainable if adapter_paths(v.path)[0] not in planned)
         self.trainable: Sequence[Variable] = [*rest, *self._adapters.values()]
-        self.non_trainable: Sequence[Variable] = [*model.non_trainable, *self._adapted]
+        self.non_trainable: Sequence[Variable] = [*model.non_trainable, *self._adapted.values()]
         self.flops, self.lengths = 0, model.lengths
 
     def initial_value(self, variable: Variable, part: Part = ()) -> NDArray[Any]:
@@ -53,7 +52,7 @@ class WithAdapters:
 
     def _merged(self, given: Mapping[str, Tensor], path: str, numbers: Any) -> Tensor:
         """`numbers` is NumPy, or Keras's operations."""
-        if (variable := self._adapted_by_path.get(path)) is None:
+        if (variable := self._adapted.get(path)) is None:
             return given[path]
         a, b = (given[each] for each in adapter_paths(path))
         change = numbers.matmul(b, a) * self._scale

@@ -59,17 +59,16 @@ def _bytes(variables: Iterable[PlacedVariable], *, whole: bool = False) -> int:
 def parts(job: Job, plan: Plan, model: Footprint) -> dict[str, int]:
     """Bytes on a device, when it holds the most."""
     costs, on_cpu = ENGINES[job.config.engine].memory, plan.accelerator == "cpu"
-    weights, trainable = _bytes(plan.variables), [v for v in plan.variables if v.trainable]
+    weights, gradients = _bytes(plan.variables), _bytes(v for v in plan.variables if v.trainable)
     gathered, unreduced = _whole_at_once(plan, model)
     by_length = job.text and len(job.text.task.lengths) > 1 and job.config.rewrites and on_cpu
     has_sums = bool(plan.accumulate > 1 or by_length)
-    activations, gradients = _activations(job, plan, model), _bytes(trainable)
     runtime = costs.runtime + costs.an_operation * model.operations
     return {
         "weights": costs.states * weights + gathered,
         "optimizer": costs.states * (plan.bytes_per_device - weights),
-        "gradients": gradients + has_sums * _bytes(trainable) + unreduced,
-        "activations": activations,
+        "gradients": (1 + has_sums) * gradients + unreduced,
+        "activations": _activations(job, plan, model),
         "runtime": runtime * plan.processes // plan.devices if on_cpu else _ON_AN_ACCELERATOR,
     }
 

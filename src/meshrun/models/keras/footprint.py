@@ -25,8 +25,8 @@ def footprint(model: keras.Model, text: TextTask | None, side: int) -> Footprint
     by_token = bool(text and text.is_language_model)
     head, learning = head_of(model) if by_token else None, set[int]()
     parts = (_sizes(nodes, side, head, learning) for nodes in _blocks(model, model, side, learning))
-    weights = {id(v): math.prod(v.shape) for v in (head.layer.weights if head else [])}
-    return Footprint.of(parts, values_of(model.outputs[0], side) * by_token, dict(weights.items()))
+    weights = sum(math.prod(v.shape) for v in head.layer.weights) if head else 0
+    return Footprint.of(parts, values_of(model.outputs[0], side) * by_token, weights)
 
 
 def _blocks(graph: Any, model: keras.Model, side: int, learning: set[int]) -> Iterator[list[Node]]:

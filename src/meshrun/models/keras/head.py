@@ -26,9 +26,9 @@ def head_of(model: Any) -> Head | None:
     nodes = [node for node in nodes_of(graph) if node.operation is last]
     if isinstance(last, keras.Model):
         return head_of(last) if len(nodes) == 1 and len(nodes[0].outputs) == 1 else None
-    named = {"reverse": True} if type(last) is layers.ReversibleEmbedding else {}
-    calls = [node for node in nodes if bool(node.arguments.kwargs.get("reverse")) == bool(named)]
+    head = Head(last, {"reverse": True} if type(last) is layers.ReversibleEmbedding else {})
+    calls = [node for node in nodes if head.is_called(last, node.arguments.kwargs)]
     is_known = type(last) in (layers.Dense, layers.ReversibleEmbedding)
     if is_known and len(calls) == 1 and not last.activity_regularizer:
-        return Head(last, named) if calls[0].outputs[0] is graph.outputs[0] else None
+        return head if calls[0].outputs[0] is graph.outputs[0] else None
     return None

@@ -80,8 +80,9 @@ def run(
 
     def run_block(at: int, nodes: list[Node]) -> dict[str, Any]:
         paths = list({n.args[0]: 0 for n in nodes if n.op == "state" and n.args[0] in weights})
-        later = {x for part in parts[at + 1 :] for node in part for x in sources(node)}
-        written = [n.name for n in nodes if n.op != "state" and n.name in {*later, *results}]
+        later = (x for part in parts[at + 1 :] for node in part for x in sources(node))
+        needed = {*later, *results}
+        written = [n.name for n in nodes if n.op != "state" and n.name in needed]
         read = list({x: 0 for node in nodes for x in sources(node) if x in values})
 
         def function(ours: list[Tensor], inputs: Any) -> Any:

@@ -28,12 +28,8 @@ def footprint(
     trainable = {each["path"] for each in variables if each["trainable"]}
     walk = _Walk(by_name, trainable)
     parts = map(walk.sizes, blocks.cut(nodes, INPUT, {each["path"] for each in variables}))
-    weights = {
-        node.name: values_of(node) for node in (head[0] if head else []) if node.op == "state"
-    }
-    return Footprint.of(
-        parts, values_of(by_name[graph["output"]]) * by_token, dict(weights.items())
-    )
+    weights = sum(values_of(node) for node in head[0] if node.op == "state") if head else 0
+    return Footprint.of(parts, values_of(by_name[graph["output"]]) * by_token, weights)
 
 
 class _Walk:
