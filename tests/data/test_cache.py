@@ -5,7 +5,8 @@ import random
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
+from itertools import product
 
 import pytest
 
@@ -69,28 +70,33 @@ def test_it_may_be_deleted_and_filled_again_under_one_who_has_it_open(tmp_path, 
 
 
 @pytest.mark.heavy
-def test_two_processes_mend_and_fill_it_at_once(tmp_path):
-    (tmp_path / "index.sqlite").write_bytes(b"damaged" * 999)
+def test_processes_that_mend_and_fill_it_at_once_lose_nothing(tmp_path):
     code = """
 import pathlib, sys
 from meshrun.data.cache import open_cache
-print(flush=True), input()
-with open_cache(pathlib.Path(sys.argv[1])) as cache:
-    for key in map(str, range(60)):
-        assert cache.get(key) in (None, key.encode() * 999)
-        cache[key] = key.encode() * 999
-        cache.flush()
+for line in sys.stdin:
+    with open_cache(pathlib.Path(line.strip())) as cache:
+        for key in (sys.argv[1] + letter for letter in "abc"):
+            assert cache.get(key) is None
+            cache[key] = key.encode() * 999
+            cache.flush()
+    print("done", flush=True)
 """
-    command, pipes = [sys.executable, "-c", code, tmp_path], {"stdin": -1, "stdout": -1}
-    with subprocess.Popen(command, **pipes) as one, subprocess.Popen(command, **pipes) as other:
-        for process in (one, other):
-            process.stdout.readline()
-        for process in (one, other):
-            process.stdin.write(b"\n")
-            process.stdin.flush()
-    assert (one.returncode, other.returncode) == (0, 0)
-    with open_cache(tmp_path) as cache:
-        assert cache.get("59") == b"59" * 999
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with ExitStack() as stack:
+        processes = [
+            stack.enter_context(subprocess.Popen([sys.executable, "-c", code, name], **pipes))
+            for name in "1234"
+        ]
+        for attempt in range(60):  # they overlap in only some
+            (folder := tmp_path / str(attempt)).mkdir()
+            (folder / "index.sqlite").write_bytes(b"damaged" * 999)
+            for process in processes:
+                print(folder, file=process.stdin, flush=True)
+            assert [process.stdout.readline() for process in processes] == ["done\n"] * 4
+            with open_cache(folder) as cache:
+                for key in map("".join, product("1234", "abc")):
+                    assert cache.get(key) == key.encode() * 999
 
 
 @pytest.mark.parametrize(
