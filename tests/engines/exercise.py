@@ -87,9 +87,8 @@ def main(name, output):
 
     def program(model, *settings):
         objective = Classification("abc", *settings)
-        return StepProgram(
-            model, objective, Optimizer(OPTIMIZER, model.trainable, -1), engine.mean_over_replicas
-        )
+        optimizer = Optimizer(OPTIMIZER, model.trainable, -1, engine.kernels().get("adam"))
+        return StepProgram(model, objective, optimizer, engine.mean_over_replicas)
 
     def loss_in(figures):
         total, weight = engine.fetch(figures)[:2]

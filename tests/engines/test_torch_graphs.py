@@ -64,6 +64,37 @@ def test_a_donated_input_is_written_over():
     assert new.tolist() == [0.5] * 4
 
 
+@pytest.mark.parametrize("rate", [0.1, 0.0])
+@pytest.mark.parametrize("case", ["donated", "needed", "transposed", "own gradient", "expanded"])
+def test_the_fused_adam_gives_the_formula_and_writes_over_only_what_is_free(case, rate):
+    import torch
+
+    from meshrun.engines.torch_adam import ADAM
+    from meshrun.engines.torch_graphs import for_rank, trace
+
+    def formula(weight, mean, square, gradient, numbers):
+        rate, decay, first, second, epsilon = numbers
+        mean, square = mean.lerp(gradient, first), square.lerp(gradient**2, second)
+        return weight * (1 - decay) - rate * mean / (square.sqrt() + epsilon), mean, square
+
+    def step(adam, weight, mean, square, gradient, numbers):
+        gradients = {"transposed": gradient.t(), "own gradient": weight}
+        gradients["expanded"] = gradient[0].expand(19, 19)
+        new = adam(weight, mean, square, gradients.get(case, gradient), numbers)
+        return [*new, weight + mean + square] if case == "needed" else list(new)
+
+    def inputs():
+        arrays = np.random.default_rng(0).random((4, 19, 19), "float32")
+        return [*map(torch.tensor, arrays), torch.tensor([rate, rate / 2, 0.2, 0.01, 0.1])]
+
+    traced = trace(lambda *flat: step(ADAM, *flat), inputs(), donated=3)
+    results = for_rank(traced, torch.device("cpu"), "none")(*(given := inputs()))
+    torch.testing.assert_close(results, step(formula, *inputs()), rtol=1e-6, atol=1e-7)
+    in_place = {"needed": [False] * 3, "own gradient": [False, True, True]}.get(case, [True] * 3)
+    assert [new is old for new, old in zip(results[:3], given, strict=False)] == in_place
+    assert given[3].equal(inputs()[3])
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     ("function", "told"),

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from meshrun.engines import torch_blocks, torch_graphs, torch_rewrites
+from meshrun.engines import torch_adam, torch_blocks, torch_graphs, torch_rewrites
 from meshrun.engines.interface import Array, Batch, Clock, Forward, Program, State, Step
 from meshrun.engines.starting import Cluster, Options, cannot_start, check_found
 from meshrun.engines.torch_collectives import Collectives, RankShards, gathered
@@ -74,7 +74,8 @@ class TorchEngine(Compiler):
 
     def kernels(self) -> dict[str, Callable[..., Array]]:
         on_cpu = self._kind == "cpu"
-        return {"normalise": partial(torch_rewrites.normalise, self.mean_over_replicas, on_cpu)}
+        normalise = partial(torch_rewrites.normalise, self.mean_over_replicas, on_cpu)
+        return {"normalise": normalise} | ({"adam": torch_adam.ADAM} if on_cpu else {})
 
     def block(
         self, function: Block, weights: list[Tensor], inputs: list[Tensor], recompute: bool

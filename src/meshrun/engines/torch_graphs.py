@@ -14,7 +14,7 @@ from torch.fx import GraphModule, map_arg
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.overrides import TorchFunctionMode
 
-from meshrun.engines import torch_schedule
+from meshrun.engines import torch_adam, torch_schedule
 from meshrun.errors import InputError
 
 aten = torch.ops.aten
@@ -160,7 +160,7 @@ def _multiply_for_powers(graph: Any) -> None:
 
 
 def _compute_once(module: Any) -> None:
-    """Constant folding, and elimination of common subexpressions."""
+    """Constant folding, and elimination of common subexpressions and of products with 1."""
     graph, owners = module.graph, _owners(module.graph)
     changing = [node for node in graph.nodes if _schema(node) and _schema(node).is_mutable]
     unsafe = {owners[source] for node in changing for source in node.all_input_nodes}
@@ -177,6 +177,9 @@ def _compute_once(module: Any) -> None:
             or any(owners[each] in unsafe for each in (node, *sources))
         ):
             continue
+        if _is_times_one(node):
+            node.replace_all_uses_with(node.args[0])
+            continue
         first: Node = seen.setdefault(call := repr((node.target, node.args, node.kwargs)), node)
         constant = all(source.op == "get_attr" for source in sources)
         if first.name == node.name and constant and node.meta["val"].numel() <= _MOST_FOLDED:
@@ -189,22 +192,39 @@ def _compute_once(module: Any) -> None:
             node.replace_all_uses_with(first)
 
 
+def _is_times_one(node: Node) -> bool:
+    if node.target is not aten.mul.Tensor or node.args[1] != 1:
+        return False
+    return "val" in node.args[0].meta and _form(node.args[0]) == _form(node)
+
+
 def _reuse_memory(graph: Any, donated: int) -> None:
     """Make an elementwise operation in-place where nothing needs its operand afterwards."""
-    owners, inputs = _owners(graph), graph.find_nodes(op="placeholder")
+    owners, kept = _owners(graph), set(graph.find_nodes(op="placeholder")[donated:])
     last_user = {owners[source]: node for node in graph.nodes for source in node.all_input_nodes}
+
+    def is_free(operand: Node, node: Node) -> bool:
+        owner = owners[operand]
+        others = (each for each in node.all_input_nodes if each is not operand)
+        return (
+            last_user[owner] is node
+            and owner.op != "get_attr"
+            and owner not in kept
+            and not any(owners[each] is owner for each in others)
+        )
+
     for node in graph.nodes:
-        masks = node.target is aten.threshold_backward.default
-        if not (masks or node.target in _IN_PLACE) or node.args[0] not in owners:
+        if node.target is torch_adam.ADAM:
+            free = [
+                is_free(x, node) and node.args.count(x) == 1 and _form(x) == _form_of(new)
+                for x, new in zip(node.args, node.meta["val"], strict=False)
+            ]
+            node.target, node.kwargs = torch_adam.update, {"overwrite": tuple(free)}
             continue
-        operand, owner = node.args[0], owners[node.args[0]]
-        if (
-            last_user[owner] is not node
-            or owner.op == "get_attr"
-            or owner in inputs[donated:]
-            or any(owners[each] is owner for each in node.all_input_nodes if each is not operand)
-            or _form(operand) != _form(node)
-        ):
+        masks = node.target is aten.threshold_backward.default
+        if not (masks or node.target in _IN_PLACE) or (operand := node.args[0]) not in owners:
+            continue
+        if not is_free(operand, node) or _form(operand) != _form(node):
             continue
         if masks:
             node.target = aten.threshold_backward.grad_input
@@ -214,6 +234,9 @@ def _reuse_memory(graph: Any, donated: int) -> None:
 
 
 def _form(node: Node) -> tuple[Any, ...]:
-    value = node.meta["val"]
+    return _form_of(node.meta["val"])
+
+
+def _form_of(value: Any) -> tuple[Any, ...]:
     strides = [step for step, length in zip(value.stride(), value.shape, strict=True) if length > 1]
     return value.shape, value.dtype, value.device, strides

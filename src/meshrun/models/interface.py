@@ -47,7 +47,8 @@ class Compiler(Protocol):
         return {}
 
     def kernels(self) -> dict[str, Callable[..., Tensor]]:
-        """Faster forms of a traced module's `attend`, `convolve`, `largest` and `normalise`."""
+        """Faster forms of a traced module's `attend`, `convolve`, `largest` and `normalise`, and
+        of the optimizer's `adam`."""
         return {}
 
     def fused(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:

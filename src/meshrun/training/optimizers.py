@@ -5,7 +5,7 @@ works in place. Tests hold these to the same results.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ from meshrun.models.interface import Variable
 Settings = Mapping[str, Any]
 # What to subtract from the variable, and its new slots.
 Change = tuple[Array, list[Array]]
+# From a weight, its two slots, its gradient and `_adam_numbers`, to the new weight and slots.
+AdamKernel = Callable[[Array, Array, Array, Array, Array], Sequence[Array]]
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
 
@@ -61,10 +63,16 @@ def is_matrix(variable: Variable) -> bool:
 
 
 class Optimizer:
-    def __init__(self, settings: Settings, variables: Sequence[Variable], output_axis: int) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        variables: Sequence[Variable],
+        output_axis: int,
+        adam_kernel: AdamKernel | None = None,
+    ) -> None:
         """`output_axis` is that of a kernel: 0 or -1."""
         self._settings, self._variables = structure(settings), variables
-        self._output_axis = output_axis
+        self._output_axis, self._adam_kernel = output_axis, adam_kernel
 
     def update(
         self,
@@ -88,6 +96,8 @@ class Optimizer:
         for at, pair in enumerate(zip(weights, gradients, strict=True)):
             own = slots[at * each : (at + 1) * each]
             weight, own = self._updated(at, pair[0], pair[1], own, numbers, step, shards)
+            if constraint := self._variables[at].constraint:
+                weight = shards.on_gathered(at, constraint, weight)
             new_weights.append(weight)
             new_slots.extend(own)
         return new_weights, new_slots, norm
@@ -106,27 +116,29 @@ class Optimizer:
         rules = settings.get("learning_rate_factors", [])
         if rule := next((each for each in rules if re.search(each["match"], variable.path)), None):
             numbers = numbers._replace(learning_rate=numbers.learning_rate * rule["factor"])
-        if settings["weight_decay"] and (
-            is_matrix(variable) or settings.get("decay") != "matrices"
-        ):
-            if settings.get("coupled_decay"):
-                gradient = gradient + weight * numbers.weight_decay
-            else:
-                weight = weight - weight * numbers.weight_decay * numbers.learning_rate
+        decays = bool(settings["weight_decay"])
+        decays &= is_matrix(variable) or settings.get("decay") != "matrices"
+        if decays and settings.get("coupled_decay"):
+            gradient, decays = gradient + weight * numbers.weight_decay, False
+        by_muon = settings["name"] == "muon" and self._is_for_muon(variable)
+        by_adam = not by_muon and settings["name"] not in ("sgd", "rmsprop")
+        if by_adam and self._adam_kernel and variable.dtype == "float32":
+            packed = _adam_numbers(numbers, step, decays)
+            weight, *slots = self._adam_kernel(weight, slots[0], slots[1], gradient, packed)
+            return weight, slots
+        if decays:
+            weight = weight - weight * numbers.weight_decay * numbers.learning_rate
         if settings["name"] == "sgd":
             change, slots = _sgd(gradient, slots, numbers, settings.get("nesterov", False))
         elif settings["name"] == "rmsprop":
             change, slots = _rmsprop(gradient, slots, numbers)
-        elif settings["name"] == "muon" and self._is_for_muon(variable):
+        elif by_muon:
             direction, slots = _muon_momentum(gradient, slots, numbers, settings["nesterov"])
             whole = partial(_orthogonalised, output_axis=self._output_axis)
             change = shards.on_gathered(at, whole, direction) * numbers.learning_rate
         else:
             change, slots = _adam(gradient, slots, numbers, step)
-        weight = weight - change
-        if variable.constraint:
-            weight = shards.on_gathered(at, variable.constraint, weight)
-        return weight, slots
+        return weight - change, slots
 
     def _is_for_muon(self, variable: Variable) -> bool:
         exclude = self._settings["exclude"]
@@ -150,9 +162,20 @@ def _rmsprop(gradient: Array, slots: list[Array], numbers: Numbers) -> Change:
     return change, [square, change]
 
 
-def _adam(gradient: Array, slots: list[Array], numbers: Numbers, step: Array) -> Change:
+def _adam_rate(numbers: Numbers, step: Array) -> Array:
     rate = numbers.learning_rate * ops.sqrt(1 - ops.power(numbers.beta_2, step))
-    rate = rate / (1 - ops.power(numbers.beta_1, step))
+    return rate / (1 - ops.power(numbers.beta_1, step))
+
+
+def _adam_numbers(numbers: Numbers, step: Array, decays: bool) -> Array:
+    """The second is the share of the weight that decay takes."""
+    decay = numbers.weight_decay * numbers.learning_rate * float(decays)
+    rests = numbers.beta_1_rest, numbers.beta_2_rest
+    return ops.stack([_adam_rate(numbers, step), decay, *rests, numbers.epsilon])
+
+
+def _adam(gradient: Array, slots: list[Array], numbers: Numbers, step: Array) -> Change:
+    rate = _adam_rate(numbers, step)
     mean = slots[0] + (gradient - slots[0]) * numbers.beta_1_rest
     square = slots[1] + (gradient * gradient - slots[1]) * numbers.beta_2_rest
     return mean * rate / (ops.sqrt(square) + numbers.epsilon), [mean, square]

@@ -34,8 +34,9 @@ class Setup:
     ) -> None:
         self._engine, self._plan, self._settings = engine, plan, settings
         self._model, self._objective, self._train, self._validation, self._trunk = components[:5]
+        kernels = engine.kernels() if settings.rewrites else {}
         self._optimizer = Optimizer(
-            settings.optimizer, self._model.trainable, components.output_axis
+            settings.optimizer, self._model.trainable, components.output_axis, kernels.get("adam")
         )
         self._text = components.text
         # Those to which padded batches are cut, if there is a choice.
