@@ -18,6 +18,7 @@ from meshrun.engines.interface import Array, Batch, Clock, Forward, Program, Sha
 from meshrun.engines.libpython import importing_with_libpython
 from meshrun.engines.starting import Options, cannot_start, check_found
 from meshrun.engines.torch_xla_grouped import SplitByExample
+from meshrun.engines.variables import return_freed_memory
 from meshrun.errors import InputError
 from meshrun.lazy import Lazy, Value
 from meshrun.models.interface import LOGITS_AT_ONCE, Block, Compiler
@@ -175,6 +176,7 @@ class TorchXlaEngine(Compiler):
         graph = _XLAC._get_graph_hash(outputs)
         _XLAC._xla_warm_up_cache(outputs, [])
         _XLAC._clear_pending_irs(str(self._device))
+        return_freed_memory()
 
         def replay(*arguments: Any) -> Any:
             given = tree_flatten(arguments)[0]

@@ -47,6 +47,12 @@ def return_large_blocks() -> None:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2 << 20)
 
 
+def return_freed_memory() -> None:
+    """Once, after compiling. XLA maps a step's memory anew, and would never use it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def _prepended(name: str, separator: str, settings: list[str]) -> dict[str, str]:
     """The user's own value comes last, so that it overrides these settings."""
     return {name: separator.join(filter(None, [*settings, os.environ.get(name)]))}
