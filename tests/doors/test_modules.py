@@ -7,8 +7,10 @@ import sys
 import numpy as np
 import pytest
 
+import meshrun
 from meshrun import PreparedData
 from meshrun.formats.checkpoints import Checkpoint, newest_first
+from meshrun.planning.modules import traced_module
 from meshrun.training.batches import Epoch
 from tests.modules import MODULE, PARAMS
 from tests.photos import album, write
@@ -230,3 +232,16 @@ def test_other_outputs_in_training_are_refused(shell):
     (shell.root / "cut.py").write_text(source)
     said = shell.run("meshrun", "plan", "own", "--set=model.name=cut:cut", status=2).stderr
     assert "the shape [2] in train(), and [3] in eval()" in said
+
+
+@pytest.mark.full
+def test_a_program_traces_once_and_again_after_the_caches_were_removed(new_workspace, caplog):
+    write(root := new_workspace(PARAMS).root, {"my_models.py": MODULE.encode()})
+    job = meshrun.load("own", workspace=(workspace := meshrun.Workspace(root)))
+    with caplog.at_level("INFO", "meshrun"):
+        meshrun.plan(job, meshrun.detect_hardware())
+        file = traced_module(job)
+    assert caplog.text.count("Building the model") == 1
+    meshrun.clean(caches=True, yes=True, workspace=workspace)
+    assert not file.exists()
+    assert traced_module(job).exists()

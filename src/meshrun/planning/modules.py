@@ -28,6 +28,8 @@ _WORKER = {
     "HF_DEACTIVATE_ASYNC_LOAD": "1",  # its threads would read all weights ahead
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
+# What this process has had traced. A user's builder runs once a command, as it may read any file.
+_files: dict[tuple[str, str, Path], Path | None] = {}
 
 
 def traced_module(job: Job) -> Path | None:
@@ -71,15 +73,18 @@ def _built(job: Job, most_loaded: int | None) -> Path | dict[str, Any] | None:
         "cache": str(job.workspace.state("modules")),
         "code": json_sha256([code.digests(own), versions, models_digest(), folder_digest(job)]),
     }
-    return _traced(json.dumps(request), environment.python, job.workspace.root, most_loaded)
+    key = json.dumps(request), environment.python, job.workspace.root
+    if key in _files and ((file := _files[key]) is None or file.exists()):
+        return file
+    found = _traced(request, environment.python, job.workspace.root, most_loaded)
+    if not isinstance(found, dict):
+        _files[key] = found
+    return found
 
 
-@cache
 def _traced(
-    request: str, python: str, root: Path, most_loaded: int | None
+    arguments: dict[str, Any], python: str, root: Path, most_loaded: int | None
 ) -> Path | dict[str, Any] | None:
-    """A user's builder runs once a command, since it may read any file."""
-    arguments = json.loads(request)
     folder, is_own = Path(arguments["cache"]), code.is_own(arguments["model"]["name"])
     index = folder / f"{json_sha256(arguments | {'cache': None})[:32]}.json"
     known = {} if is_own else read_cached_json(index, _FORMAT) or {}
