@@ -3,10 +3,13 @@
 import signal
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
+import meshrun
+from meshrun.launch import kept_worker, local
 from tests.long_runs import saved_steps
 from tests.workspaces import SHARED_DATA, all_gone, descendants, events, needs_mnist, read, wait_for
 
@@ -157,3 +160,11 @@ def test_the_shipped_experiments_on_all_of_mnist(new_workspace):
     assert sharded["test_accuracy"] > 0.9
     last = events(Path(sharded["run_dir"]), "step")[-1]
     assert last["learning_rate"] == pytest.approx(0.01 * 0.6 ** (59 / (57000 // 192)))
+
+
+@pytest.mark.heavy
+def test_the_worker_that_starts_during_planning_trains_and_scores(shell, monkeypatch):
+    monkeypatch.setattr(kept_worker, "started_worker", spy := Mock(wraps=local.started_worker))
+    result = meshrun.train("tiny", ["remat=true"], workspace=meshrun.Workspace(shell.root))
+    assert "test_accuracy" in result
+    assert [call.args[0]["job"] for call in spy.call_args_list] == [None]
