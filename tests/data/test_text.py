@@ -201,6 +201,38 @@ def test_columns_are_named_and_labels_are_not_guessed(prepare):
     assert prepare(files, text_column="q").classes == []
 
 
+def rows_in(folder, name, content):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [row[:2] for row in documents(name, Workspace(folder))]
+
+
+@pytest.mark.parametrize("before", [0, 2000])
+@pytest.mark.parametrize("texts", [['"I said no', "middle", 'he is 6"'], ['"Hi"', '"Great" film']])
+def test_a_tsv_is_read_alike_wherever_its_quotes_are(tmp_path, small_blocks, before, texts):
+    rows = [(text, "a") for text in ["plain"] * before + texts]
+    lines = "".join(f"{text}\t{label}\n" for text, label in [("text", "label"), *rows])
+    assert rows_in(tmp_path, "a.tsv", lines) == rows
+
+
+@pytest.mark.parametrize(
+    ("texts", "encoding"),
+    [(["odd \ufffd", *["plain"] * 200, "café", "“hi”"], "utf-8"), (["plain", "café"], "cp1252")],
+)
+def test_only_bytes_that_are_not_utf_8_make_a_table_windows_1252(
+    tmp_path, small_blocks, texts, encoding
+):
+    content = "\n".join(["text", *texts]).encode(encoding)
+    assert [text for text, _ in rows_in(tmp_path, "a.csv", content)] == texts
+
+
+def test_a_row_of_data_is_not_taken_for_the_header(tmp_path):
+    found = rows_in(tmp_path, "a.csv", "text,category\nhello,a\nmessage,label\nbye,b\n")
+    assert [text for text, _ in found] == ["hello", "message", "bye"]
+    assert rows_in(tmp_path, "a.csv", "Saved:,2026\ntext,label\nhello,a\n") == [("hello", "a")]
+    with pytest.raises(InputError, match="line 1: there is no column 'text'"):
+        rows_in(tmp_path, "a.csv", "subject,type\nhello,news\ngood,review\nbye,news\n")
+
+
 def test_quotes_are_text_in_a_tsv_without_quoting(prepare, tmp_path):
     (tmp_path / "a.tsv").write_text('sentence\tlabel\n"so" good\t1\n" odd\t\n')
     found = list(documents("a.tsv", Workspace(tmp_path)))

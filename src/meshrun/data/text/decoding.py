@@ -52,8 +52,9 @@ def decoded(
     for block in chain([first], iter(partial(stream.read, BLOCK_BYTES), b""), [b""]):
         position += len(block)
         if on_windows_1252 and is_ascii and not (is_ascii := block.isascii()):
-            so_far = codecs.getincrementaldecoder("utf-8")("replace").decode(block)
-            if "\ufffd" in so_far and so_far.replace("\ufffd", "").isascii():
+            trial = codecs.getincrementaldecoder("utf-8")("ignore")
+            valid = trial.decode(block, len(block) < BLOCK_BYTES)
+            if valid.isascii() and len(valid) + len(trial.getstate()[0]) < len(block):
                 decoder = codecs.getincrementaldecoder("cp1252")()
                 on_windows_1252()
         try:

@@ -2,9 +2,9 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import chain, islice
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 from meshrun.data.images.cells import clean, top_of
@@ -20,15 +20,23 @@ class _Header(NamedTuple):
     delimiter: str
 
 
-def delimited_rows(name: str, text: Iterable[str], columns: Columns) -> Iterator[Rows]:
-    blocks = (block for _, block in whole_lines(name, text))
-    start = next(blocks, "")
-    if not (header := _header(start, columns)):
+def delimited_rows(
+    name: str, read: Callable[[], Iterable[str]], columns: Columns
+) -> Iterator[Rows]:
+    """`read` gives the text from its start, each time that it is called."""
+
+    def blocks() -> Iterator[str]:
+        return (block for _, block in whole_lines(name, read()))
+
+    if not (header := _header(next(blocks(), ""), columns)):
         return
     roles = columns.required(header.headings, f"{name}, line {header.line}")
-    lines = chain.from_iterable(map(io.StringIO, chain([start], blocks)))
-    top = list(islice(lines, header.line - 1, header.line + 1000))
-    body = _body(name, csv.reader(chain(top, lines), **_dialect(top, header.delimiter)), header)
+
+    def lines() -> Iterator[str]:
+        return islice(chain.from_iterable(map(io.StringIO, blocks())), header.line - 1, None)
+
+    dialect = _dialect(lines(), header.delimiter)
+    body = _body(name, csv.reader(lines(), **dialect), header)
     while True:
         numbers, rows, held = [], [], 0
         with _long_cells():
@@ -61,25 +69,52 @@ def _long_cells() -> Iterator[None]:
 def _header(start: str, columns: Columns) -> _Header | None:
     """The first row that has the most of the columns. Failing that, the first that is no title."""
     tops = [[_Header(*row, each) for row in top_of(start, each)] for each in ",;\t|"]
-    rows = sorted(chain.from_iterable(tops), key=lambda row: (row.line, -len(row.headings)))
+    above_data = (_until_data(top, columns) for top in tops)
+    rows = sorted(chain.from_iterable(above_data), key=lambda row: (row.line, -len(row.headings)))
     if fitting := [row for row in rows if columns.among(row.headings)]:
         return max(fitting, key=lambda row: len(columns.among(row.headings)))
     wide = [row for row in rows if all(row.headings[:2]) and len(row.headings) > 1]
     return next(iter(wide or rows), None)
 
 
-def _dialect(top: list[str], delimiter: str) -> dict[str, Any]:
-    """`top` is the first lines, from the header on."""
+def _until_data(top: list[_Header], columns: Columns) -> Iterator[_Header]:
+    """A row right under one that is as full is data, though a cell of it may read as a heading.
+
+    Only a row with several of the columns, under one with none, may follow so full a title.
+    """
+    yield from top[:1]
+    for above, row in pairwise(top):
+        filled = [sum(map(bool, each.headings)) for each in (above, row)]
+        follows = row.line == above.line + 1 and filled[0] >= filled[1] > 1
+        if follows and (columns.among(above.headings) or len(columns.among(row.headings)) < 2):
+            return
+        yield row
+
+
+def _dialect(lines: Iterator[str], delimiter: str) -> dict[str, Any]:
+    """`lines` begin with the header."""
+    header = next(lines)
     # Otherwise a space at the start of a text is a part of it.
-    is_padded = f"{delimiter} " in top[0]
+    is_padded = f"{delimiter} " in header
     dialect = {"delimiter": delimiter, "skipinitialspace": is_padded, "strict": True}
-    if delimiter == "\t" and len({line.count("\t") for line in top if line.strip()}) == 1:
-        with suppress(csv.Error), _long_cells():
-            if len(list(csv.reader(top, delimiter="\t", strict=True))) == len(top):
-                return dialect
-        if "\t" in top[0]:  # scripts write TSV with no quoting, so its quotes are text
-            return dialect | {"quoting": csv.QUOTE_NONE}
+    if delimiter == "\t" and "\t" in header and _quotes_are_text(lines, header.count("\t")):
+        return dialect | {"quoting": csv.QUOTE_NONE}
     return dialect
+
+
+def _quotes_are_text(lines: Iterable[str], tabs: int) -> bool:
+    """Scripts write TSV with no quoting: each line is a row, and some would be wrongly quoted."""
+    found = False
+    for line in lines:
+        if line.count("\t") != tabs and line.strip():
+            return False
+        if not found and '"' in line:
+            try:
+                with _long_cells():
+                    next(csv.reader([line], delimiter="\t", strict=True))
+            except csv.Error:
+                found = True
+    return found
 
 
 def _body(name: str, reader: Any, header: _Header) -> Iterator[tuple[int, list[str]]]:

@@ -137,13 +137,20 @@ class Reader:
             elif each.format == PLAIN and not self._is_table(each, stream):
                 yield from _of_plain(each, decoded(name, stream))
             else:
-                warning = f"{name} is not Unicode, and is read as Windows-1252. Check its texts."
-                text = decoded(name, stream, partial(self.listing.warnings.append, warning))
-                yield from self._of_table(each, delimited_rows(name, text, self.columns))
+                read = partial(self._text_of_table, name, stream)
+                yield from self._of_table(each, delimited_rows(name, read, self.columns))
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise InputError(
                 f"{name} is truncated or damaged, at or before byte {stored.tell()}: {error}."
             ) from None
+
+    def _text_of_table(self, name: str, stream: IO[bytes] | gzip.GzipFile) -> Iterator[str]:
+        def warn() -> None:
+            warning = f"{name} is not Unicode, and is read as Windows-1252. Check its texts."
+            self.listing.warnings += [warning] * (warning not in self.listing.warnings)
+
+        stream.seek(0)
+        return decoded(name, stream, warn)
 
     def _is_table(self, each: TextFile, stream: IO[bytes] | gzip.GzipFile) -> bool:
         """Excel calls its tables in UTF-16 .txt. Only a named column makes such a file one."""
