@@ -9,6 +9,7 @@ HEADS = {"head.weight": (3, 8), "head.bias": (3,), "second.weight": (3, 8), "sec
 def test_the_head_is_the_last_layer_of_that_width_and_its_twin_but_no_earlier_one():
     adapters = {"stem.weight.lora_A": (2, 4), "stem.weight.lora_B": (3, 2)}
     assert transfer.head_of(TRUNK | HEADS | adapters, 3, 0) == set(HEADS)
+    assert transfer.head_of({"token_types.weight": (3, 8)} | TRUNK | HEADS, 3, 0) == set(HEADS)
     keras = {"logits/kernel": (8, 3), "logits/bias": (3,), "last_norm/gamma": (3,)}
     assert transfer.head_of({"conv/kernel": (3, 3, 1, 3)} | keras, 3, -1) == set(keras)
 

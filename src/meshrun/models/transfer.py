@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import dropwhile
+from itertools import dropwhile, takewhile
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,16 @@ def layer_of(path: str) -> str:
 
 
 def head_of(shapes: Shapes, outputs: int, output_axis: int) -> set[str]:
-    """The last layer with that many outputs, any twin of it, and what follows it in that width."""
-    matrices = [p for p, x in shapes.items() if len(x) > 1 and x[output_axis] == outputs]
-    if not (matrices := [path for path in matrices if not is_adapter(path)]):
+    """The last layer with that many outputs, twins just before it, and what follows in that width.
+
+    An earlier matrix may have its shape by chance, as BERT's two token types and two classes do.
+    """
+    matrices = [path for path in reversed(list(shapes)) if len(shapes[path]) > 1]
+    matrices = [path for path in matrices if not is_adapter(path)]
+    if not (matrices := list(dropwhile(lambda p: shapes[p][output_axis] != outputs, matrices))):
         return set()
-    following = dropwhile(lambda path: path != matrices[-1], shapes)
-    layers = {layer_of(path) for path in matrices if shapes[path] == shapes[matrices[-1]]}
+    following = dropwhile(lambda path: path != matrices[0], shapes)
+    layers = set(map(layer_of, takewhile(lambda p: shapes[p] == shapes[matrices[0]], matrices)))
     layers |= {layer_of(path) for path in following if list(shapes[path]) == [outputs]}
     return {path for path in shapes if layer_of(path) in layers}
 
