@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import meshrun
+from meshrun.cache_files import write_cached_json
 from meshrun.formats.run_folder import RunFolder
 from meshrun.reports import inventory
 from meshrun.runs import removal
@@ -51,6 +52,17 @@ def test_it_shows_what_would_go_and_with_yes_frees_exactly_that(recorded):
     for reference in (own, f"models:/{logged.outputs.model_outputs[0].model_id}"):
         with pytest.raises(meshrun.InputError, match="was removed by `meshrun clean`"):
             meshrun.export(reference, "out")
+
+
+@pytest.mark.parametrize("concluded", [False, True])
+def test_what_a_sweep_starts_from_stays_until_it_has_concluded(recorded, concluded):
+    start, sweep = recorded.own[0], recorded.root / "runs/own-sweep-1"
+    origins = {"best:own": {"reference": run_id(start)}}
+    state = {"version": 1, "origins": origins, "concluded": concluded}
+    write_cached_json(sweep / "trials.json", state)
+    result = meshrun.clean(start, yes=True)
+    assert start.exists() != concluded
+    assert concluded or "the unfinished sweep own-sweep-1" in kept(result)[start]
 
 
 def test_runs_that_are_needed_stay_even_if_named(recorded):

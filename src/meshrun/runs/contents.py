@@ -13,7 +13,8 @@ _OF_A_RUN = re.compile(
     r"|\.(lock|tidying|writing|reserve|died|beginning|hosts)|\.(draft|replaced)-.*"
 )
 _OF_A_TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
-_OF_A_STUDY = ("trials.json", "report.html", "report.csv")
+TRIALS = "trials.json"
+_OF_A_STUDY = (TRIALS, "report.html", "report.csv")
 _OF_CHECKPOINTS = re.compile(r"step-\d+(\.damaged)?|initial\.npz|\.(draft|old|replaced)-.*")
 
 

@@ -5,9 +5,12 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from meshrun.cache_files import read_cached_json
 from meshrun.config import yaml_text
 from meshrun.config.workspace import PARAMS
 from meshrun.errors import InputError
+from meshrun.formats.document import FORMAT
+from meshrun.runs.contents import TRIALS
 from meshrun.runs.references import AmbiguousError, Found, resolve
 from meshrun.runs.summaries import RunSummary, is_running
 from meshrun.tracking.failures import NotFoundError, StoreError
@@ -51,7 +54,7 @@ class Protection:
             return f"its model is registered, as {self._registered[each]}"
         for key, start in self._starts:
             if start.run_id in known or (path and start.path and path.samefile(start.path)):
-                return f"{key} in {PARAMS} names it"
+                return f"{key} names it"
         return None
 
     def _is_received(self, run: RunSummary) -> bool:
@@ -69,9 +72,11 @@ class Protection:
 
     @cached_property
     def _starts(self) -> list[tuple[str, Found]]:
-        """The runs that experiments and variants start from, each with its key."""
+        """The runs that experiments, variants and sweeps start from, with what names each."""
         workspace, starts = self._workspace, []
-        for key, reference in _init_from(yaml_text.read(workspace.params)):
+        named = _init_from(yaml_text.read(workspace.params))
+        references = [(f"{key} in {PARAMS}", reference) for key, reference in named]
+        for key, reference in (*references, *_of_unfinished_sweeps(workspace.runs)):
             try:
                 starts.append((key, resolve(reference, workspace, workspace.root, quiet=True)))
             except AmbiguousError as error:
@@ -81,6 +86,13 @@ class Protection:
             except InputError:  # it names no run
                 continue
         return starts
+
+
+def _of_unfinished_sweeps(runs: Path) -> Iterator[tuple[str, str]]:
+    for file in runs.glob(f"*/{TRIALS}"):
+        if (sweep := read_cached_json(file, FORMAT)) and not sweep["concluded"]:
+            for origin in sweep["origins"].values():
+                yield f"init_from in the unfinished sweep {file.parent.name}", origin["reference"]
 
 
 def _init_from(tree: object, prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -8,8 +8,7 @@ from meshrun.cache_files import read_cached_json, write_cached_json
 from meshrun.config.grid import format_settings
 from meshrun.config.workspace import Workspace
 from meshrun.formats.document import FORMAT, Document
-
-FILE = "trials.json"
+from meshrun.runs.contents import TRIALS
 
 
 class Trial(Document):
@@ -43,12 +42,12 @@ class Progress(Document):
     concluded: bool
 
     def write(self, folder: Path) -> None:
-        write_cached_json(folder / FILE, self.to_json())
+        write_cached_json(folder / TRIALS, self.to_json())
 
 
 def unfinished(workspace: Workspace, experiment: str) -> list[tuple[Path, Progress]]:
     """The newest first. A folder's name has its time."""
-    files = sorted(workspace.runs.glob(f"{experiment}-sweep-*/{FILE}"), reverse=True)
+    files = sorted(workspace.runs.glob(f"{experiment}-sweep-*/{TRIALS}"), reverse=True)
     found = ((f.parent, Progress.from_json(read_cached_json(f, FORMAT) or {})) for f in files)
     return [
         (at, each) for at, each in found if each.experiment == experiment and not each.concluded
