@@ -234,6 +234,15 @@ def test_ids_and_masks_are_reported_beside_images_and_are_not_ranked_together(ma
     assert 'id="time-to-loss"' not in page
 
 
+def test_a_sweep_refuses_to_rank_a_tokenizer_that_drops_text(new_workspace):
+    shell = with_texts(new_workspace(PARAMS))
+    tiny_tokenizers.like_bert(shell.root / "bert")
+    vary, workspace = {"tokenizer": ["bytes", "bert"]}, meshrun.Workspace(shell.root)
+    with pytest.raises(meshrun.InputError, match="bert does not give all of the text back"):
+        meshrun.sweep("shakespeare", vary, workspace=workspace)
+    assert not list(shell.root.glob("runs/*"))
+
+
 @pytest.mark.full
 def test_a_sweep_of_tokenizers_ranks_by_bits_a_byte(new_workspace):
     shell = with_texts(new_workspace(PARAMS))

@@ -24,7 +24,7 @@ from meshrun.runs.origins import origin_of
 from meshrun.sharding.mesh import replicas
 from meshrun.studies.parent_run import ParentRun
 from meshrun.studies.sweeping import space
-from meshrun.studies.sweeping.scoring import monitoring
+from meshrun.studies.sweeping.scoring import check_tokenizers, monitoring
 from meshrun.studies.sweeping.sweep import Sweep
 from meshrun.studies.sweeping.trials import Progress, unfinished
 from meshrun.versioning.datasets import prepare
@@ -75,6 +75,8 @@ def start_sweep(
     (job, in_bits), seed = monitoring(job, values), job.config.seed if seed is None else seed
     hardware, data = detect_hardware(), prepare(job.dataset)
     job = job.knowing(Profile.of(data))
+    if in_bits:
+        check_tokenizers(job, values)
     layout = asked_layouts(job, hardware, check=False)[0]
     values = space.with_batches_of(values, replicas(job.config, layout) * layout.accumulate)
     request = {"--vary": values, "--seed": seed, "pruning": prune}
