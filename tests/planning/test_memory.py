@@ -44,6 +44,21 @@ def test_the_peak_is_its_parts_and_each_key_shrinks_its_own(load):
     assert halved["gradients"] > 1.5 * whole.memory["gradients"]
 
 
+def test_merged_adapters_are_a_second_copy_of_their_weights(load):
+    adapted = planned(load(model=MODEL | {"lora": {"rank": 2, "match": "_(in|out)/"}})).plan.memory
+    assert adapted["weights"] == pytest.approx(2 * WEIGHTS, rel=0.01)
+    assert adapted["gradients"] < WEIGHTS / 10
+
+
+def test_attentions_scores_count_where_no_fused_kernel_is_taken(load):
+    keys = {"precision": "bfloat16", "packing": True, "batch_size": 8}
+    fused, plain = (
+        planned(load(**keys, engine=engine)).plan.memory["activations"]
+        for engine in ("jax", "tensorflow")
+    )
+    assert fused < plain
+
+
 @pytest.mark.parametrize(
     ("keys", "sharding", "reason"),
     [

@@ -28,6 +28,7 @@ class MemoryCosts:
     an_operation: int  # bytes that tracing and compiling leave for each of a model's
     scores: float  # copies of attention's scores
     unfreed: float = 0  # the share of activations that a CPU holds in spite of `remat`
+    fuses_attention: bool = False  # it has no scores on a GPU, in bfloat16 and without a mask
     states: int = 1  # copies of the weights and the optimizer's slots
 
 
@@ -63,7 +64,7 @@ ENGINES = {
             ),
             "tpu": Need(("libtpu", "libtpu-nightly"), ("jax[tpu]>=0.10.2,<0.11",), "tpu"),
         },
-        memory=MemoryCosts(330 << 20, 450 << 10, scores=2.5),
+        memory=MemoryCosts(330 << 20, 450 << 10, scores=2.5, fuses_attention=True),
     ),
     "tensorflow": EngineInfo(
         module="meshrun.engines.tensorflow",

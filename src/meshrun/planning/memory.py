@@ -8,6 +8,7 @@ from typing import NamedTuple
 from meshrun.engines import ENGINES
 from meshrun.hardware.machine import Hardware
 from meshrun.models.footprint import Footprint
+from meshrun.models.freezing import adapter_paths
 from meshrun.models.interface import LOGITS_AT_ONCE
 from meshrun.models.logits import count_parts
 from meshrun.planning.job import Job
@@ -61,6 +62,11 @@ def parts(job: Job, plan: Plan, model: Footprint) -> dict[str, int]:
     costs, on_cpu = ENGINES[job.config.engine].memory, plan.accelerator == "cpu"
     weights, gradients = _bytes(plan.variables), _bytes(v for v in plan.variables if v.trainable)
     gathered, unreduced = _whole_at_once(plan, model)
+    paths = {variable.path for variable in plan.variables}
+    adapted = [v for v in plan.variables if adapter_paths(v.path)[0] in paths]
+    # A step holds each of those again with its adapter merged, and one's gradient at a time.
+    gathered += _bytes(adapted)
+    unreduced += max((_bytes([variable], whole=True) for variable in adapted), default=0)
     by_length = job.text and len(job.text.task.lengths) > 1 and job.config.rewrites and on_cpu
     has_sums = bool(plan.accumulate > 1 or by_length)
     runtime = costs.runtime + costs.an_operation * model.operations
@@ -90,7 +96,9 @@ def _whole_at_once(plan: Plan, model: Footprint) -> tuple[int, int]:
 def _activations(job: Job, plan: Plan, model: Footprint) -> int:
     config, costs = job.config, ENGINES[job.config.engine].memory
     rows, share = plan.batch_at_once // plan.ways(plan.batch_axes), _share_of_context(job)
-    scores = costs.scores if plan.accelerator != "gpu" or config.precision == "float32" else 0
+    is_masked = job.text and not job.text.task.packing
+    is_fused = plan.accelerator == "gpu" and config.precision != "float32" and not is_masked
+    scores = 0 if is_fused and costs.fuses_attention else costs.scores
     kept = model.saved + scores * share * model.attention
     if config.remat:
         least = kept * costs.unfreed * (plan.accelerator == "cpu")
