@@ -15,7 +15,15 @@ from meshrun.planning.job import Job
 from meshrun.planning.layouts import DATA_PARALLEL, as_the_workers_see, best_placed, pinned_down
 
 _FORMAT = 1
-_WORK = {"model", "precision", "matmul_precision", "accumulate", "augment", "average"}
+_WORK = {
+    "model",
+    "precision",
+    "matmul_precision",
+    "accumulate",
+    "augment",
+    "remat",
+    "device_memory",
+}
 # Results that this process has read, so that another `tune` cannot change one after planning.
 _CACHED: dict[Path, dict[str, Any]] = {}
 
@@ -45,7 +53,8 @@ def _path(job: Job, hardware: Hardware, wanted: Mapping[str, Any]) -> Path:
         for engine, kind in best_placed(job, hardware).items()
     }
     facts = [
-        job.config.model_dump(mode="json", include=_WORK),
+        job.config.model_dump(mode="json", include=_WORK)
+        | ({"average": True} if job.config.average else {}),
         digests(job.code()),
         (job.profile.input_shape, job.profile.classes, job.config.optimizer.name),
         pinned_down(job, hardware)["batch_size"],
