@@ -20,8 +20,10 @@ class TextModel:
         self._encoder = encoding.Encoder.load(tokenizer) if self._task["tokenizer"] else None
         if self._encoder and self._encoder.sha256 != self._task["tokenizer_sha256"]:
             raise MlflowException(f"{tokenizer} is damaged: its checksum is wrong.")
-        # Only a published model has seen texts between its tokenizer's special tokens.
-        self._is_published = "module" in card and self._task["is_models_own"]
+        # Only a pretrained model has seen texts between its tokenizer's special tokens.
+        self._is_published = (
+            "module" in card and model.is_pretrained and self._task["is_models_own"]
+        )
         if "module" in card:
             self._lengths = model.lengths
         else:

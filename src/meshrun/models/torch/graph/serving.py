@@ -20,6 +20,7 @@ class Predictor:
         if (lacking := file.description["only_in_pytorch"]) and not NATIVE:
             raise ValueError(f"{lacking}, which only PyTorch has. Set KERAS_BACKEND=torch.")
         self._gives_logits = file.is_language_model
+        self.is_pretrained = bool(file.description["pretrained_sha256"])
         self.lengths = list(pairs := file.graphs_by_length())  # of rows of ids; none for images
         self._graphs = {
             length: (
