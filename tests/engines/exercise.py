@@ -133,7 +133,7 @@ def main(name, output):
 
     model = wrapped(short_model, precision="bfloat16")
     state, specs = first_state(model), [(v, spec_of(v)) for v in model.trainable]
-    step = Stepper(engine, program(model), (state, batches[:2], clock), specs)
+    step = Stepper(engine, program(model), 2, specs)
     with engine.tracing(output.parent):
         for _ in range(2):
             state, figures = step(state, batches[:2], clock)

@@ -6,9 +6,9 @@ from meshrun.files import json_sha256
 from meshrun.formats.record import Record
 from meshrun.models.interface import Model
 from meshrun.sharding.plan import Plan
+from meshrun.training.accumulation import Stepper
 from meshrun.training.optimizers import structure
 from meshrun.training.scoring import Scorer
-from meshrun.training.setup import AnyStepper
 
 # These reach a step as inputs, or not at all. The plan says whether there is an average.
 _NOT_COMPILED = {
@@ -20,7 +20,7 @@ _MOST_KEPT, _MOST_BYTES = 8, 1 << 30
 
 
 class Compilation(NamedTuple):
-    step: AnyStepper
+    step: Stepper
     scorer: Scorer
     model: Model  # the instance that was traced, which knows its operations
 

@@ -27,7 +27,6 @@ from meshrun.training.batches import rows_in
 from meshrun.training.compilations import Compilation
 from meshrun.training.heartbeat import Heartbeat, Stopped
 from meshrun.training.host_sync import HostSync
-from meshrun.training.length_steps import LengthStepper
 from meshrun.training.placement import final_weights
 from meshrun.training.profiler import Profiler
 from meshrun.training.recorder import Recorder, diverged
@@ -105,7 +104,7 @@ class Trainer(Setup):
         speed, flops = position.speed, self._traced.flops
         assert speed
         tokens = self._text.mean_length if self._text else None
-        if tokens and isinstance(self._step, LengthStepper):
+        if tokens and self._step.traced_length:
             flops = round(flops * tokens / self._step.traced_length)
         self._events.append(
             Trained(
@@ -135,8 +134,7 @@ class Trainer(Setup):
         self._step, scorer, self._traced = self.compilation
         self._scorer = scorer.of(self._validation)
         self._scorer.before_compiling = heartbeat.expect_pause
-        if isinstance(self._step, LengthStepper):
-            self._step.before_compiling = self._pause
+        self._step.before_compiling = self._pause
         self._events.append(
             Compiled(
                 compile_seconds=time.perf_counter() - started,

@@ -17,14 +17,12 @@ from meshrun.training.accumulation import Stepper
 from meshrun.training.averaging import Averaging, share_in_average
 from meshrun.training.batches import Epoch, rows_in
 from meshrun.training.components import Components
-from meshrun.training.length_steps import LengthStepper
 from meshrun.training.lengths import group_count, grouped
 from meshrun.training.optimizers import Numbers, Optimizer
 from meshrun.training.placement import Placement
 from meshrun.training.program import StepProgram
 from meshrun.training.schedule import rate_factor
 
-AnyStepper = Stepper | LengthStepper
 _STEPS_SURVEYED = 200  # their lengths are compiled beforehand, and a rarer one when it comes
 
 
@@ -57,17 +55,19 @@ class Setup:
         self._placement.check_batch(microbatches[0], self._microbatches(1)[0])
         return state, microbatches, clock
 
-    def _compiled(self, state: State, microbatches: list[Batch], clock: Clock) -> AnyStepper:
+    def _compiled(self, state: State, microbatches: list[Batch], clock: Clock) -> Stepper:
         engine, program = self._engine, self._program()
         specs = {variable.path: variable.spec for variable in self._plan.variables}
         trainable = [(variable, specs[variable.path]) for variable in self._model.trainable]
-        if not self._lengths:
-            return Stepper(engine, program, (state, microbatches, clock), trainable)
-        (field,) = self._objective.inputs
-        stepper = LengthStepper(engine, program, field, len(microbatches), trainable)
+        padded = self._objective.inputs[0] if self._lengths else None
+        stepper = Stepper(engine, program, len(microbatches), trainable, padded)
+        if not padded:
+            for last in (False, True)[-len(microbatches) :]:
+                stepper.compiled(state, microbatches[0], clock, last)
+            return stepper
         steps = range(1, min(self._last_step, _STEPS_SURVEYED) + 1)
         needed = {
-            (number == len(microbatches), batch[field].shape[1]): batch
+            (number == len(microbatches), batch[padded].shape[1]): batch
             for step in steps
             for number, batch in enumerate(self._microbatches(step), 1)
         }
