@@ -212,11 +212,28 @@ def test_a_tsv_is_read_alike_wherever_its_quotes_are(tmp_path, small_blocks, bef
     rows = [(text, "a") for text in ["plain"] * before + texts]
     lines = "".join(f"{text}\t{label}\n" for text, label in [("text", "label"), *rows])
     assert rows_in(tmp_path, "a.tsv", lines) == rows
+    assert rows_in(tmp_path, "a.tsv", lines + "last\ta\t\n\x1a") == [*rows, ("last", "a")]
+
+
+@pytest.mark.parametrize("texts", [['say "hi"'] * 2 + ["code:\n\tx = 1"], ["two\nlines"]])
+def test_a_quoted_tsv_may_have_line_breaks_in_its_last_column(tmp_path, texts):
+    content = table([("a", text) for text in texts], header=("label", "text"), delimiter="\t")
+    assert rows_in(tmp_path, "a.tsv", content) == [(text, "a") for text in texts]
+
+
+def test_a_split_counts_though_the_first_object_has_none(prepare, small_blocks):
+    rows = [{"text": f"note {n}"} for n in range(99)] + [{"text": "held", "split": "test"}]
+    data = prepare({"a.jsonl": "\n".join(map(json.dumps, rows))})
+    assert list(data.texts("test")) == ["held"]
 
 
 @pytest.mark.parametrize(
     ("texts", "encoding"),
-    [(["odd \ufffd", *["plain"] * 200, "café", "“hi”"], "utf-8"), (["plain", "café"], "cp1252")],
+    [
+        (["odd \ufffd", *["plain"] * 200, "café", "“hi”"], "utf-8"),
+        (["plain", "café"], "cp1252"),
+        (["für „Spaß“"], "cp1252"),
+    ],
 )
 def test_only_bytes_that_are_not_utf_8_make_a_table_windows_1252(
     tmp_path, small_blocks, texts, encoding
@@ -228,7 +245,9 @@ def test_only_bytes_that_are_not_utf_8_make_a_table_windows_1252(
 def test_a_row_of_data_is_not_taken_for_the_header(tmp_path):
     found = rows_in(tmp_path, "a.csv", "text,category\nhello,a\nmessage,label\nbye,b\n")
     assert [text for text, _ in found] == ["hello", "message", "bye"]
-    assert rows_in(tmp_path, "a.csv", "Saved:,2026\ntext,label\nhello,a\n") == [("hello", "a")]
+    for title in ("Saved:,2026", "Document,Tickets", "Document,Tickets\nDate,2026\n"):
+        assert rows_in(tmp_path, "a.csv", f"{title}\nlabel,text\na,hello\n") == [("hello", "a")]
+    assert rows_in(tmp_path, "a.csv", "Saved:,2026\nid,text\n1,hello\n") == [("hello", None)]
     with pytest.raises(InputError, match="line 1: there is no column 'text'"):
         rows_in(tmp_path, "a.csv", "subject,type\nhello,news\ngood,review\nbye,news\n")
 

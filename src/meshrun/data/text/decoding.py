@@ -54,7 +54,9 @@ def decoded(
         if on_windows_1252 and is_ascii and not (is_ascii := block.isascii()):
             trial = codecs.getincrementaldecoder("utf-8")("ignore")
             valid = trial.decode(block, len(block) < BLOCK_BYTES)
-            if valid.isascii() and len(valid) + len(trial.getstate()[0]) < len(block):
+            invalid = len(block) - len(valid.encode()) - len(trial.getstate()[0])
+            # Two letters of Windows-1252 may be one of UTF-8 by chance.
+            if invalid > len(valid) - len(valid.encode("ascii", "ignore")):
                 decoder = codecs.getincrementaldecoder("cp1252")()
                 on_windows_1252()
         try:

@@ -69,26 +69,28 @@ def _long_cells() -> Iterator[None]:
 def _header(start: str, columns: Columns) -> _Header | None:
     """The first row that has the most of the columns. Failing that, the first that is no title."""
     tops = [[_Header(*row, each) for row in top_of(start, each)] for each in ",;\t|"]
-    above_data = (_until_data(top, columns) for top in tops)
-    rows = sorted(chain.from_iterable(above_data), key=lambda row: (row.line, -len(row.headings)))
+    possible = (_without_data(top, columns) for top in tops)
+    rows = sorted(chain.from_iterable(possible), key=lambda row: (row.line, -len(row.headings)))
     if fitting := [row for row in rows if columns.among(row.headings)]:
         return max(fitting, key=lambda row: len(columns.among(row.headings)))
     wide = [row for row in rows if all(row.headings[:2]) and len(row.headings) > 1]
     return next(iter(wide or rows), None)
 
 
-def _until_data(top: list[_Header], columns: Columns) -> Iterator[_Header]:
-    """A row right under one that is as full is data, though a cell of it may read as a heading.
+def _without_data(top: list[_Header], columns: Columns) -> Iterator[_Header]:
+    """A row right under one that is as full may be data, of which a cell reads as a heading.
 
-    Only a row with several of the columns, under one with none, may follow so full a title.
+    It counts only with the text's own heading, or as the first row with several columns.
     """
     yield from top[:1]
+    exact, has_fitted = columns._replace(text=columns.text or "text"), False
     for above, row in pairwise(top):
+        has_fitted |= bool(columns.among(above.headings))
         filled = [sum(map(bool, each.headings)) for each in (above, row)]
         follows = row.line == above.line + 1 and filled[0] >= filled[1] > 1
-        if follows and (columns.among(above.headings) or len(columns.among(row.headings)) < 2):
-            return
-        yield row
+        has_several = len(columns.among(row.headings)) > 1 and not has_fitted
+        if not follows or has_several or "text" in exact.among(row.headings):
+            yield row
 
 
 def _dialect(lines: Iterator[str], delimiter: str) -> dict[str, Any]:
@@ -103,18 +105,33 @@ def _dialect(lines: Iterator[str], delimiter: str) -> dict[str, Any]:
 
 
 def _quotes_are_text(lines: Iterable[str], tabs: int) -> bool:
-    """Scripts write TSV with no quoting: each line is a row, and some would be wrongly quoted."""
-    found = False
-    for line in lines:
-        if line.count("\t") != tabs and line.strip():
-            return False
-        if not found and '"' in line:
+    """Scripts write TSV with no quoting. It is read as quoted here, to see which is likelier.
+
+    Against quoting speak errors, and cells whose lines are mostly whole rows. For it speak other
+    cells with line breaks, and doubled quotes.
+    """
+    taken, whole, last, against = 0, 0, "", 0
+
+    def counted() -> Iterator[str]:
+        nonlocal taken, whole, last
+        for last in lines:
+            taken, whole = taken + 1, whole + (last.count("\t") == tabs)
+            yield last
+
+    reader = csv.reader(counted(), delimiter="\t", strict=True)
+    with _long_cells():
+        while True:
+            taken = whole = 0
             try:
-                with _long_cells():
-                    next(csv.reader([line], delimiter="\t", strict=True))
+                cells = next(reader)
+            except StopIteration:
+                return against > 0
             except csv.Error:
-                found = True
-    return found
+                cells = []
+            if taken > 1 or (not cells and last.strip()):
+                against += 1 if 2 * whole > taken else -1
+            elif '""' in last:
+                against -= any('"' in x and x not in last.rstrip("\n").split("\t") for x in cells)
 
 
 def _body(name: str, reader: Any, header: _Header) -> Iterator[tuple[int, list[str]]]:

@@ -25,8 +25,10 @@ def json_rows(name: str, text: Iterable[str], columns: Columns) -> Iterator[Rows
     headings = list(first)
     roles = columns.required(headings, f"{name}, line {line}")
     keys = {role: headings[at] for role, at in roles.items()}
+    if "split" not in keys.values():  # a text without one is for meshrun to place
+        keys.setdefault("split", "split")
     yield _parsed(name, keys, start)
-    types = {key: type(first[key]) for key in keys.values()}
+    types = {key: type(first.get(key)) for key in keys.values()}
     parse = partial(_parsed_by_arrow, name, keys, types)
     yield from prefetched(parse, blocks, ahead=1, threads=_PARSERS)
 
@@ -75,7 +77,7 @@ def _parsed_by_arrow(
             arrow_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
             pa.system_memory_pool(),
         )
-        if len(table) == count and not any(each.null_count for each in table.columns):
+        if len(table) == count and not table[keys["text"]].null_count:
             cells = {role: table[key].to_pylist() for role, key in keys.items()}
             return Rows(range(first, first + count), cells)
     return _parsed(name, keys, block)
