@@ -94,7 +94,9 @@ def _matched(origin: Origin, job: Job, record: Record, plan: Plan) -> Origin:
         ]
         theirs |= {path: tuple(ours[path]) for path in carried}
     other_classes = classes != origin.classes
-    head = transfer.head_of(ours, len(classes), 0 if record.module else -1) if other_classes else ()
+    planned = {v.path: v.shape for v in plan.variables}  # without constants, such as a mean image
+    axis = 0 if record.module else -1
+    head = transfer.head_of(planned, len(classes), axis) if other_classes else ()
     paths = transfer.taken({path: x for path, x in ours.items() if path not in head}, theirs)
     if not paths:
         with job.blame():
