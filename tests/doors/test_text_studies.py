@@ -15,6 +15,8 @@ import numpy as np
 import pytest
 
 import meshrun
+from meshrun.planning.plans import with_profile
+from meshrun.studies.sweeping.scoring import check_tokenizers
 from tests import tiny_tokenizers
 from tests.browser import needs_chromium, new_page
 from tests.workspaces import REPOSITORY, read
@@ -241,6 +243,8 @@ def test_a_sweep_refuses_to_rank_a_tokenizer_that_drops_text(new_workspace):
     with pytest.raises(meshrun.InputError, match="bert does not give all of the text back"):
         meshrun.sweep("shakespeare", vary, workspace=workspace)
     assert not list(shell.root.glob("runs/*"))
+    job, _ = with_profile(meshrun.load("shakespeare", {"tokenizer": "bert"}, workspace))
+    check_tokenizers(job, {"tokenizer": ["bytes", "characters"], "seed": [0, 1]})  # none has it
 
 
 @pytest.mark.full

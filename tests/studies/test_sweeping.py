@@ -30,6 +30,7 @@ def parsed(*vary):
         ("optimizer.weight_decay=0..1", Range(0, 1, False, False)),
         ("optimizer.clip_norm=1 .. 5", Range(1, 5, False, False)),
         ("model.dropout=0...5", Range(0, 0.5, False, False)),
+        ("steps=1.0..5", Range(1, 5, False, True)),
         ("batch_size=log:8..64", Range(8, 64, True, True)),
         ("steps=10..1e3", Range(10, 1000, False, True)),
         ("optimizer.name=sgd,muon", ["sgd", "muon"]),

@@ -33,9 +33,10 @@ def monitoring(job: Job, values: space.Space) -> tuple[Job, bool]:
 
 def check_tokenizers(job: Job, values: space.Space) -> None:
     """For bits a byte: what a tokenizer drops is never predicted, which would flatter it."""
-    tasks = [each.text.task for each in space.extremes(job, values) if each.text]
-    if len({task.tokenizer_sha256 for task in tasks}) > 1:
-        for task in (task for task in tasks if task.loses_text):
+    for key, ends in values.items():
+        tasks = [each.text.task for each in space.extremes(job, {key: ends}) if each.text]
+        differ = len({task.tokenizer_sha256 for task in tasks}) > 1
+        for task in (task for task in tasks if differ and task.loses_text):
             raise InputError(
                 f"--vary: the tokenizer {task.tokenizer} does not give all of the text back, so "
                 "its bits a byte cannot be ranked against another's. Leave it out."

@@ -123,7 +123,8 @@ def _range(job: Job, key: str, values: list[Any]) -> Range | None:
         )
     if log and low <= 0:
         raise InputError(f"--vary {key}: a log range starts above 0; got {found[0]}.")
-    whole = "." not in found[2] + found[3] and low.is_integer() and high.is_integer()
+    says_fractions = "." in found[2] + found[3] and key.startswith("model.")
+    whole = low.is_integer() and high.is_integer() and not says_fractions
     if whole and _takes_whole_numbers(job, key, low, high):
         return Range(int(low), int(high), log, True)
     return Range(low, high, log, False)
