@@ -20,9 +20,9 @@ NATIVE = keras.backend.backend() == "torch"
 # Tensors may be laid out otherwise than when they were traced, which only `view` would mind.
 _NATIVE_FORMS = {"view.default": "reshape.default", "_unsafe_view.default": "reshape.default"}
 # PyTorch/XLA leaves these to the CPU with some arguments, or differs from PyTorch in them.
-# Its own any, gather and scatter crash XLA's partitioner.
+# Its own any, gather and scatter crash XLA's partitioner, and a frozen BatchNorm has no gradient.
 _NOT_IN_XLA = re.compile(
-    r"upsample|pool|(reflection|replication)_pad|legit_functional|cdist|^(any|gather|scatter)\.|"
+    r"upsample|pool|(reflection|replication)_pad|batch_norm|cdist|^(any|gather|scatter)\.|"
     r"^(unfold|index_put|addmm|exp2|elu|hardtanh|leaky_relu|hardswish|hardsigmoid|softplus|mish)\."
 )
 
