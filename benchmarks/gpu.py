@@ -168,7 +168,7 @@ def main() -> None:
             mnist(given, Path(scratch))
         else:
             print("MNIST was left out. Name the folder of its four .gz files with --mnist.")
-    sys.exit(missed)
+    sys.exit(missed and given.accelerator != "cpu")  # the target is for a card
 
 
 if __name__ == "__main__":

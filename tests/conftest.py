@@ -74,9 +74,9 @@ def new_workspace(tmp_path_factory):
     return workspaces.Factory(tmp_path_factory)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def mesh_of_eight(tmp_path_factory):
-    """Eight virtual CPU devices for JAX in this process.
+    """Eight virtual CPU devices for JAX in this process, before any test has started it with one.
 
     Tests here compile much and compute little, so XLA optimizes less. Workers use its defaults.
     """

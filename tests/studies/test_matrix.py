@@ -54,7 +54,7 @@ def test_the_matrix_has_every_plan_that_an_engine_has(cells):
 def test_text_is_also_accumulated_and_gpt_split_as_its_variant_says(new_workspace):
     shell = new_workspace(params=None)
     (shell.root / "play.txt").write_text("to be or not to be\n" * 500)
-    shell.edit("{source: shakespeare}", "{source: text, path: play.txt}")
+    shell.edit("{source: shakespeare, validation: 0.002}", "{source: text, path: play.txt}")
     job = meshrun.load("shakespeare", ["model.layers=1"], meshrun.Workspace(shell.root))
     job = with_profile(job)[0]
     choice = matrix.Choice(engines=["jax", "torch"], devices=[1, 4])
