@@ -161,9 +161,13 @@ class Benchmark:
             for name in ("resnet50", "vit"):
                 self._whole_run(name, f"engine={engine}")
 
+    def lora(self) -> None:
+        for engine in self._given.engines:
+            self._whole_run("gpt", f"engine={engine}", "model.lora={rank: 8, match: '_(in|out)/'}")
+
 
 def main() -> None:
-    parts = ["sharding", "limit", "remat", "images"]
+    parts = ["sharding", "limit", "remat", "images", "lora"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))

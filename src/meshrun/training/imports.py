@@ -8,7 +8,7 @@ from types import ModuleType
 # Keras and the frameworks import these whenever they are installed. That costs seconds and
 # hundreds of megabytes, and a second framework would take the accelerator from the first.
 _FRAMEWORKS = {"jax", "tensorflow", "torch"}
-_UNWANTED = {"torchax", "pandas", "sklearn", "matplotlib", "IPython"}
+_UNWANTED = {"torchax", "pandas", "sklearn", "matplotlib", "IPython", "triton"}
 
 
 class _ImportBlocker(MetaPathFinder, Loader):
