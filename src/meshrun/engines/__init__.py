@@ -117,7 +117,7 @@ ENGINES = {
             "gpu": "it has no CUDA back end",
             "tpu": Need(("libtpu", "libtpu-nightly"), ("torch-xla[tpu]>=2.9,<2.10",), "torch-tpu"),
         },
-        memory=MemoryCosts(600 << 20, 500 << 10, scores=2, unfreed=0.7, states=2),
+        memory=MemoryCosts(600 << 20, 500 << 10, scores=2, unfreed=0.4, states=2),
         beside=("torch",),
         leaves_devices_out=False,
         one_process_on={"cpu": "its all-reduce across CPU hosts returns its input unchanged"},
