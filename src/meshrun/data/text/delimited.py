@@ -131,7 +131,8 @@ def _quotes_are_text(lines: Iterable[str], tabs: int) -> bool:
             if taken > 1 or (not cells and last.strip()):
                 against += 1 if 2 * whole > taken else -1
             elif '""' in last:
-                against -= any('"' in x and x not in last.rstrip("\n").split("\t") for x in cells)
+                written = last.rstrip("\n").split("\t")
+                against -= any('"' in cell and cell not in written for cell in cells)
 
 
 def _body(name: str, reader: Any, header: _Header) -> Iterator[tuple[int, list[str]]]:

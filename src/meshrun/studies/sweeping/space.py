@@ -123,18 +123,17 @@ def _range(job: Job, key: str, values: list[Any]) -> Range | None:
         )
     if log and low <= 0:
         raise InputError(f"--vary {key}: a log range starts above 0; got {found[0]}.")
-    says_fractions = "." in found[2] + found[3] and key.startswith("model.")
-    whole = low.is_integer() and high.is_integer() and not says_fractions
-    if whole and _takes_whole_numbers(job, key, low, high):
+    whole = low.is_integer() and high.is_integer()
+    if whole and _takes_whole_numbers(job, key, low, high, "." in found[2] + found[3]):
         return Range(int(low), int(high), log, True)
     return Range(low, high, log, False)
 
 
-def _takes_whole_numbers(job: Job, key: str, low: float, high: float) -> bool:
+def _takes_whole_numbers(job: Job, key: str, low: float, high: float, has_point: bool) -> bool:
     """Only a model's builder checks its arguments, so for those the present value decides."""
     if not key.startswith("model."):
         return not _is_valid(job, {key: low + 0.5})
-    if (low, high) == (0, 1):  # a rate, whatever is written for it
+    if has_point or (low, high) == (0, 1):  # the latter is a rate, whatever is written for it
         return False
     with suppress(KeyError, TypeError):
         return not isinstance(reduce(dict.__getitem__, key.split(".")[1:], job.config.model), float)
